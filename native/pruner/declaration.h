@@ -40,7 +40,6 @@ struct Declaration {
   Position signature_end() const { return body.empty() ? range.end : body.begin; }
 };
 
-// Read the declaration that starts at `begin`. Never read past `limit`.
 Declaration read_declaration(const Unit& unit, Position begin, Position limit);
 
 struct ClassMember {
@@ -59,8 +58,7 @@ std::vector<Word> declared_names(const Unit& unit, const Declaration& declaratio
 // the body to evaluate a constant or to deduce the return type.
 bool can_lose_body(const Unit& unit, const Declaration& function);
 
-// Say whether the definition can move to another object file. The caller must first exclude members of class templates
-// and functions in anonymous namespaces.
+// Say whether another object file can define the function. Callers exclude class templates and anonymous namespaces.
 bool can_be_compiled_apart(const Unit& unit, const Declaration& function, bool is_member);
 
 // A function with an `auto` parameter is a template too.

@@ -5,8 +5,7 @@ namespace {
 
 bool is_end_of_scope(const Unit& unit, Position at) { return at >= unit.all.end || unit.is_any(at, {")", "]", "}"}); }
 
-// Find the end of a `<...>` list. If `compares_numbers`, the `<` of `N < 2` in `enable_if_t<N < 2, int>` is a
-// less-than.
+// Find the end of a `<...>` list. With `compares_numbers`, read `N < 2` in `enable_if_t<N < 2, int>` as a comparison.
 Position end_of_angles(const Unit& unit, Position opening, bool compares_numbers) {
   int depth = 1;
   for (Position at = opening + 1; !is_end_of_scope(unit, at) && !unit.is(at, ";"); at = unit.after(at)) {

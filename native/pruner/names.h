@@ -33,7 +33,6 @@ constexpr Position kFailed = 0;
 // the declaration ends, which happens when a `<` really means "less than".
 Position skip_angles(const Unit& unit, Position opening);
 
-// Return the position after any attributes that start here.
 Position skip_attributes(const Unit& unit, Position at);
 
 bool opens_angles(const Unit& unit, Position at);

@@ -32,8 +32,7 @@ bool has_library_kernel(const Unit& unit) {
   return false;
 }
 
-// Return the user's sensitive declarations, plus every declaration that uses them, directly or indirectly. Return
-// nullopt if some uses cannot be traced.
+// Return the user's sensitive declarations and their direct and indirect users, or nullopt if a use cannot be traced.
 std::optional<std::unordered_set<const Entry*>> sensitive_entries(const Unit& unit, const SymbolTable& table) {
   std::unordered_map<Word, std::vector<const Entry*>> users_of;
   std::vector<const Entry*> pending;

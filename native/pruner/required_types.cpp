@@ -149,8 +149,7 @@ const ConversionSources& RequiredTypes::sources_of(Symbol type) const {
   return sources;
 }
 
-// Say whether a constructor allows implicit conversion. Private ones count: access is checked after overload
-// resolution.
+// Say whether a constructor converts implicitly. Even a private one does: access is checked after overload resolution.
 bool RequiredTypes::is_converting(const Declaration& constructor) const {
   if (constructor.form == Form::kUsing) return true;
   const Range parameters = constructor.parameters;

@@ -31,7 +31,7 @@ enum class Reach {
   kByName,    // All, whatever their parameter types.
 };
 
-// Return the rules for a declaration in a namespace.
+// Return the rules for a declaration at namespace scope.
 Rules rules_for_entry(Unit& unit, SymbolTable& table, const Entry& entry, Reach reach);
 
 // Return the rules for keeping a type as a stub or a forward declaration. `for_definition` keeps it in full.

@@ -1,6 +1,6 @@
 // Selects the parts of a translation unit that the compiler must see.
 //
-// Selection makes two passes. Each starts from the user's code and follows names into the libraries, like a linker's
+// There are two passes. Each starts from the user's code and follows names into the libraries, like a linker's
 // garbage collection:
 // 1. Guess which functions are called. Only those keep their bodies. A wrong guess cannot change the program, because
 //    the linker reports a call to a function without a body.

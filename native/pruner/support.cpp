@@ -5,8 +5,7 @@
 namespace kilnjit::pruner {
 namespace {
 
-// TORCH_CHECK wraps its condition in this branch hint in C++, but not in CUDA. Fingerprints skip the hint, so that a
-// function has the same fingerprint in both languages.
+// TORCH_CHECK uses this branch hint in C++ but not in CUDA. Fingerprints skip the hint, so that both languages agree.
 constexpr std::string_view kStartOfHint[] = {"(", "__builtin_expect", "(", "static_cast", "<", "bool", ">", "("};
 
 bool starts_hint(const Unit& unit, Position at) {

@@ -187,8 +187,7 @@ void Unit::read_directive(std::string_view line) {
     read_marker(line);
   } else if (!line.starts_with("#define ") && !line.starts_with("#undef ")) {
     directives.push_back({line, next_token, line_, uint32_t(markers.size() - 1)});
-  // Skips <command-line> etc.
-  } else if (!markers.back().is_library && !markers.back().quoted_file.starts_with("\"<")) {
+  } else if (!markers.back().is_library && !markers.back().quoted_file.starts_with("\"<")) {  // Skip <command-line>.
     line.remove_prefix(line.find(' ') + 1);
     users_macros.push_back({line.substr(0, line.find_first_of(" (")), next_token, uint32_t(markers.size() - 1)});
   }

@@ -67,7 +67,7 @@ struct Directive {
   uint32_t marker;
 };
 
-// A Unit is one translation unit.
+// A tokenized translation unit.
 class Unit {
  public:
   // Throws std::runtime_error if the text cannot be split into tokens.

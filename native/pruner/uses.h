@@ -67,7 +67,6 @@ struct Context {
   bool is_unlikely_overload = false;  // If true, stubs are enough for the function's parameters.
 };
 
-// Return the context of a declaration in a namespace or a class.
 Context context_of(const Unit& unit, SymbolTable& table, const Declaration& declaration, Context surrounding);
 
 void for_each_use(Unit& unit, const SymbolTable& table, Range code, const Context& context,
@@ -76,7 +75,6 @@ void for_each_use(Unit& unit, const SymbolTable& table, Range code, const Contex
 // Return the position of the declared name, which is not a use. Return 0 if it is a use, as in a specialization.
 Position unused_own_name(const Unit& unit, const Declaration& declaration);
 
-// Record the names that a member declares.
 void note_member(Unit& unit, const Declaration& member, EnclosingClass& enclosing);
 
 // Return the symbols that are used without appearing as tokens: the compiler's implicit look-ups, and names in pragmas.

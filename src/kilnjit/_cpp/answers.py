@@ -1,4 +1,4 @@
-"""Reads the answer to a query from a binary. kilnjit/detail/query.h puts it there."""
+"""Reads a type's layout or a constant's value from a binary. The macros in kilnjit/detail/query.h store it there."""
 
 from __future__ import annotations
 
@@ -18,13 +18,14 @@ from kilnjit.errors import ArgumentError, CompileError
 
 def read(query: Query, binary: bytes, on_device: bool, user_code: UserCode) -> bytes:
     """Return the answer as JSON."""
-    elf = Elf(binary, binary.find(MAGIC))  # A container may hold several binaries, and the first will do.
+    elf = Elf(binary, binary.find(MAGIC))  # If `binary` wraps several ELF files, use the first.
     symbols = GlueSymbols(elf)
     if query.kind != LAYOUT:
         return json.dumps(_constant(query, symbols)).encode()
     if "kilnjit_layout" not in symbols:
         return as_json(layout(query, elf, on_device)).encode()
-    # The second compile of a struct: it has the probes for initialisers, and a copy of the layout from the first.
+    # A struct is compiled twice. This is the second binary, which holds the results of the initialiser probes (see
+    # initializers.py) and a copy of the layout from the first compile.
     probed = layout_from_json(symbols.parsed("kilnjit_layout"))
     return as_json(initializers.ProbeResults(symbols, user_code).mark(probed)).encode()
 
@@ -43,7 +44,7 @@ def layout(query: Query, elf: Elf, on_device: bool) -> Layout:
 
 
 def initial_value(elf: Elf) -> tuple[bytes, tuple[int, ...]]:
-    """Return the bytes of `T{}` and the offsets of the addresses in them. Both are empty unless it is a constant."""
+    """Return the bytes of `T{}` and the offsets of its pointers. Both are empty if `T{}` is not a constant."""
     symbols = GlueSymbols(elf)
     if not symbols.is_set("kilnjit_has_initial"):
         return b"", ()

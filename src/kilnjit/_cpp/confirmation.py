@@ -1,7 +1,8 @@
-"""Generates a compile-time test for each suggested declaration of a function, and reads the results from the binary.
+"""Has the compiler confirm which scanned declarations really belong to a bound function.
 
-Parameter names, array bounds and defaults are taken only from a declaration that passes. The tests are part of the
-compile that binds the function. If one does not compile, the next attempt leaves it out.
+A function's type lacks parameter names, array bounds and defaults, so these come from a scan, which can be wrong.
+`bindings` generates a compile-time test for each declaration that the scan suggests, and `read` returns those that
+pass. The tests are compiled with the function. If a test fails to compile, the build is retried without that test.
 """
 
 from __future__ import annotations
@@ -26,13 +27,13 @@ if TYPE_CHECKING:  # An operator's warm start does not search for declarations.
 class Confirmed(NamedTuple):
     """A declaration that the compiler has confirmed."""
 
-    tag: str  # Part of the symbol of each of its defaults.
+    tag: str  # Identifies this declaration in the glue's symbol names.
     names: tuple[str | None, ...]
-    types: tuple[str, ...]  # As they are written.
+    types: tuple[str, ...]  # As written in the source.
     template_parameters: str
     defaults: tuple[str, ...]
     is_definition: bool
-    array_sizes: tuple[int, ...]  # The bytes of each parameter that is declared as an array, and 0 for the others.
+    array_sizes: tuple[int, ...]  # Each parameter's size in bytes if it is declared as an array, otherwise 0.
 
 
 def bindings(
@@ -57,7 +58,8 @@ def _tests(
     function_tag: str, request: Binding, suggestions: Sequence[Suggestion], lang: str, failed: Collection[str]
 ) -> list[str]:
     tagged = {f"{function_tag}_{number}": item for number, item in enumerate(suggestions) if item.parameters}
-    # If a test did not compile, its suggestion may be the real declaration. Then only the sure ones can be trusted.
+    # A suggestion whose test failed to compile could be the real declaration. The remaining suggestions might then all
+    # be wrong, so keep only those with `is_sure` (see suggestions.py).
     if any(tag in failed for tag in tagged):
         tagged = {tag: item for tag, item in tagged.items() if item.is_sure and tag not in failed}
     lines = []
@@ -94,7 +96,7 @@ def _words_in(suggestion: Suggestion) -> list[str]:
 
 
 def _without_macros(names: Sequence[str], lines: Sequence[str]) -> list[str]:
-    """Keep text that is already preprocessed from being expanded again."""
+    """Undefine these macros around `lines`, so that already preprocessed text is not expanded again."""
     before = [line for name in names for line in (f'#pragma push_macro("{name}")', f"#undef {name}")]
     return [*before, *lines, *(f'#pragma pop_macro("{name}")' for name in names)]
 
@@ -107,7 +109,7 @@ def _label(suggestion: Suggestion) -> str:
 
 
 def _test(tag: str, function_tag: str, request: Binding, suggestion: Suggestion) -> list[str]:
-    """Declare a twin, a function with the suggestion's parameter types, and test it against the bound function."""
+    """Declare a "twin" function from the suggestion's parameter types, and test that they match the bound function."""
     name, bracket, arguments = request.name.partition("<")
     types = [parameter.type or f"KjAny{index}" for index, parameter in enumerate(suggestion.parameters)]
     deduced = [f"class KjAny{index}" for index, parameter in enumerate(suggestion.parameters) if not parameter.type]
@@ -117,7 +119,7 @@ def _test(tag: str, function_tag: str, request: Binding, suggestion: Suggestion)
     twin = f"kilnjit_twin_{tag}"
     function_type = f"kilnjit_type_{function_tag}"
     is_same_function = "true"
-    if suggestion.name != name:  # A using-declaration, an alias or an inline namespace may still lead to it.
+    if suggestion.name != name:  # A `using`, an alias or an inline namespace can give one function two names.
         other = f"::{suggestion.name}{bracket}{arguments}"
         is_same_function = f"KILNJIT_IS_SAME_FUNCTION({function_type}, (&{other}), (&::{request.name}))"
     lines = [
@@ -151,14 +153,14 @@ def _default(tag: str, function_tag: str, request: Binding, suggestion: Suggesti
 
 
 def read(symbols: GlueSymbols) -> dict[str, list[Confirmed]]:
-    """Return the confirmed declarations by their functions' tags."""
+    """Map each function's tag to its confirmed declarations."""
     confirmed: dict[str, list[Confirmed]] = {}
     for tag in sorted(symbols.tags("kilnjit_verdict_")):
         fits, *sizes = (number for (number,) in struct.iter_unpack("<Q", symbols.value(f"kilnjit_verdict_{tag}")))
         names, types, template, defaults, is_definition = symbols.parsed(f"kilnjit_suggestion_{tag}")
         found = Confirmed(tag, tuple(names), tuple(types), template, tuple(defaults), is_definition, tuple(sizes))
         found = _with_pack_expanded(found)
-        if fits and len(sizes) == len(found.names):  # A macro may stand for several parameters.
+        if fits and len(sizes) == len(found.names):  # The counts differ if a macro expands to several parameters.
             confirmed.setdefault(tag.rpartition("_")[0], []).append(found)
     return confirmed
 
@@ -176,7 +178,7 @@ def _with_pack_expanded(declaration: Confirmed) -> Confirmed:
 
 
 def naming(confirmed: Sequence[Confirmed]) -> Confirmed | None:
-    """Return the declaration that names a function's parameters, or None if there is none or if several disagree."""
+    """Return the declaration to take parameter names from, or None if there is none or several disagree."""
     preferred = _definitions_if_any(confirmed)
     return preferred[0] if len({item.names for item in preferred}) == 1 else None
 
@@ -186,7 +188,7 @@ def _definitions_if_any(confirmed: Sequence[Confirmed]) -> Sequence[Confirmed]:
 
 
 def array_sizes(confirmed: Sequence[Confirmed], count: int) -> list[int]:
-    """Return the bytes that each parameter's array must have. A prototype may give a bound that a definition lacks."""
+    """Return each array parameter's minimum size in bytes. A prototype may have a bound that the definition lacks."""
     definitions = [item.array_sizes for item in confirmed if item.is_definition]
     prototypes = [item.array_sizes for item in confirmed if not item.is_definition]
     return [
@@ -197,14 +199,14 @@ def array_sizes(confirmed: Sequence[Confirmed], count: int) -> list[int]:
 
 def default_text(confirmed: Sequence[Confirmed], position: int) -> str:
     """Return a parameter's default, or "" if it has none, or if declarations in different #if branches disagree."""
-    confirmed = [item for item in confirmed if item.template_parameters] or confirmed  # Specialisations have none.
+    confirmed = [item for item in confirmed if item.template_parameters] or confirmed  # Skip specialisations.
     texts = {item.defaults[position] for item in confirmed} - {""}
     definitions = {item.defaults[position] for item in confirmed if item.is_definition}
     return texts.pop() if len(texts) == 1 and len(definitions) <= 1 else ""
 
 
 def declared(confirmed: Sequence[Confirmed], count: int) -> Declared:
-    """Return the template parameters and defaults that the confirmed declarations agree on, to check a scan with."""
+    """Return the template parameters and defaults on which all confirmed declarations agree. Used to verify scans."""
     parameter_lists = [templates.parameters(item.template_parameters) for item in confirmed]
     definitions = [templates.parameters(item.template_parameters) for item in _definitions_if_any(confirmed)]
     # An explicit specialisation has no template parameters of its own.

@@ -45,21 +45,21 @@ class Declaration(NamedTuple):
     scope: tuple[str, ...]
     parameters: tuple[DeclaredParameter, ...]
     result: str
-    # Where it runs: "kernel", "device" or "host". It ends in "?" if that is a guess from a macro's name.
+    # Where the function runs: "kernel", "device" or "host". A trailing "?" marks a guess based on a macro's name.
     space: str
     template: bool
     defined: bool
     helper: bool  # The function is static or inline.
     member: bool  # The function may belong to a class.
     conditions: tuple[str, ...]  # The #if, #elif and #else lines that lead to the declaration.
-    certain: bool  # Only include guards enclose the declaration, so no #if can leave it out.
-    has_directive: bool  # There is a directive among the parameters, which may change their number.
-    is_anonymous: bool = False  # It is in an anonymous namespace, so its name may find another function.
+    certain: bool  # Only include guards enclose the declaration, so the preprocessor cannot skip it.
+    has_directive: bool  # The parameter list contains a directive, which may change the number of parameters.
+    is_anonymous: bool = False  # In an anonymous namespace, so `name` may resolve to a different function.
     span: tuple[int, int] = (0, 0)  # The offsets of the head in `tokens.code_of(source)`.
 
     @property
     def has_plain_result(self) -> bool:
-        """Say whether the result type has only known words. An unknown one may be a macro for __global__."""
+        """Say whether the result type has only known words. An unknown word may be a macro for __global__."""
         return set(re.findall(r"\w+", self.result)) <= _PLAIN_RESULT_WORDS
 
     @property
@@ -91,7 +91,7 @@ class Head(NamedTuple):
         return "static" in self.specifiers or "inline" in self.specifiers
 
     def may_be_member(self, namespaces: Set[str], classes: Set[str]) -> bool:
-        """Say whether the name is qualified by a class. An unknown qualifier counts unless it is in lower case."""
+        """Say whether the name is qualified by a class. An unknown qualifier is a class unless it is lower case."""
         if len(self.name_parts) < 2:
             return False
         qualifier = self.name_parts[-2]
@@ -112,7 +112,7 @@ class Head(NamedTuple):
         return tuple(parameters)
 
     def default_tokens(self) -> list[range]:
-        """Return the indices, among all the head's tokens, of each parameter's default value."""
+        """Return the token range of each parameter's default value, as indices into the whole head."""
         first = len(self.specifiers) + 2 * len(self.name_parts)  # Each part of the name is followed by "::" or "(".
         defaults = [default for _, default in _split_parameters(self.parameter_tokens)]
         return [range(first + default.start, first + default.stop) for default in defaults]
@@ -144,10 +144,10 @@ class Head(NamedTuple):
 
 
 def split_head(tokens: list[str]) -> Head | None:
-    """Split the tokens into the parts of a function's head, or return None if they do not declare a function."""
+    """Return None if the tokens do not declare a function."""
     if "(" not in tokens:
         return None
-    # A specialisation is read too, because its parameters' names may differ from its template's.
+    # Parse explicit specialisations too, because their parameter names may differ from the primary template's.
     if tokens[:3] == ["template", "<", ">"]:
         tokens = tokens[:3] + _without_template_arguments(tokens[3:])
     opening = _find_parameter_list(tokens)
@@ -180,8 +180,8 @@ def _without_template_arguments(tokens: list[str]) -> list[str]:
 def _find_parameter_list(tokens: list[str]) -> int | None:
     """Return the index of the parenthesis that opens the parameter list, or None if there is no such list.
 
-    The list follows the last name that is not an attribute. A name in capitals is probably a macro's, so it is taken
-    only if there is no other.
+    The list follows the function's name, which is the last identifier before a "(" that is not an attribute. An
+    identifier in capitals is probably a macro, so it is chosen only as a last resort.
     """
     candidates = []
     for index in top_level(tokens, 0, ("(", "<", "[[")):
@@ -198,7 +198,7 @@ def _find_parameter_list(tokens: list[str]) -> int | None:
 
 
 def _split_parameters(tokens: list[str]) -> list[tuple[range, range]]:
-    """Return, for each parameter, the indices of the tokens that declare it and of those of its default value."""
+    """Return two token ranges for each parameter: its declaration and its default value."""
     parameters: list[tuple[range, range]] = []
     start = 0
     while start <= len(tokens):
@@ -234,7 +234,7 @@ def _parse_parameter(tokens: list[str]) -> DeclaredParameter:
 
 
 def _without_attributes(tokens: list[str]) -> list[str]:
-    """Drop attributes such as [[maybe_unused]], which cannot follow a type outside a declaration."""
+    """Drop attributes such as [[maybe_unused]], which would not compile where the glue repeats the type."""
     if "[[" not in tokens and "__attribute__" not in tokens:
         return tokens
     kept = []
@@ -251,7 +251,7 @@ def _without_attributes(tokens: list[str]) -> list[str]:
 
 
 def _name_position(tokens: list[str]) -> int:
-    """Return the index of the token that is the parameter's name, if any token is."""
+    """Return the index where the parameter's name would be. The caller checks whether that token is a name."""
     suffixes = (index for index, token in enumerate(tokens) if token in ("[", "__attribute__"))
     last = next(suffixes, len(tokens)) - 1
     if "(" not in tokens[1:last]:

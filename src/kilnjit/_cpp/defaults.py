@@ -1,7 +1,8 @@
-"""Finds the text of default arguments, and decides whether it still means the same after the source.
+"""Finds the text of default arguments, and decides whether that text can be repeated at the end of the source.
 
-C++ has no way to refer to a default argument, so `confirmation.py` repeats its text in the glue. If its meaning could
-change there, the default is not used, and the caller must pass the argument.
+C++ has no way to refer to a default argument, so `confirmation.py` copies the default's text into the glue, which is
+appended to the source. If a later macro or declaration could change the meaning of the text, the default is not used,
+and the caller must pass the argument.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ _KEYWORDS = frozenset(
 # The ways to declare a name, other than as a function.
 _OTHER_DECLARATIONS = (
     r"(?<=[\w>*&}])[\s*&]+%(name)s\s*(?:[={;\[(,]|:(?!:))",  # A variable, a type, an alias or a namespace.
-    r",[\s*&]*%(name)s\s*(?:=(?!=)|[;\[])",  # A variable after the first of its declaration.
+    r",[\s*&]*%(name)s\s*(?:=(?!=)|[;\[])",  # A later declarator, like the b in `int a, b;`.
     r"\benum\b(?!\s+class|\s+struct)[^{;]*\{[^}]*\b%(name)s\b",
 )
 _USING = r"\busing\s+[\w:]*::%s\s*;"
@@ -52,7 +53,7 @@ def written_in(source: bytes, declaration: Declaration) -> tuple[str, ...]:
 
 
 def may_name_parameter(default: str, position: int, declaration: Declaration, macros: Macros) -> bool:
-    """Say whether a default may name a parameter, as `sizeof(a)` can. No parameter is in scope after the source."""
+    """Say whether a default may refer to a parameter, as in `sizeof(a)`. The glue has no parameters in scope."""
     code = code_of(default.encode(errors="surrogateescape"))
     words = identifiers(code)
     in_macros = macros.expansion_words(macros.used_by(words))
@@ -62,7 +63,7 @@ def may_name_parameter(default: str, position: int, declaration: Declaration, ma
 
 
 def may_change_meaning(default: str, place: Place, texts: Sequence[bytes], macros: Macros) -> bool:
-    """Say whether a default could mean something else after the source. `texts` are the files to search."""
+    """Say whether a default could mean something else in the glue. `texts` are the files to search."""
     code = code_of(default.encode(errors="surrogateescape"))
     own_names = {parameter.name for parameter in templates.parameters(scan.template_parameters(*place))}
     written = {word for word in identifiers(code) - _KEYWORDS if word not in own_names}
@@ -74,11 +75,11 @@ def may_change_meaning(default: str, place: Place, texts: Sequence[bytes], macro
     texts = list(dict.fromkeys([place.text, *texts]))
     for name in words:
         with_name = [text for text in texts if name.encode() in text]
-        # If the name is both declared and a macro in another file, the order of the two is unknown.
+        # If another file has a macro with this name and the name is also declared, we cannot tell which comes first.
         is_other_files_macro = any(directive.text != place.text for directive in macros.directives(name))
         if is_other_files_macro and any(_declarations_of(name, text, with_others=True) for text in with_name):
             return True
-        # A later variable or type can hide an outer one only for an unqualified name in a namespace.
+        # A later variable or type can hide the name only if the name is unqualified and used inside a namespace.
         can_be_hidden = bool(place.declaration.scope) and not re.search(rf"::\s*{name}\b", code)
         if _may_be_declared_later(name, place, with_name, can_be_hidden):
             return True
@@ -119,9 +120,9 @@ def _outside_functions(text: bytes) -> str:
 
 
 def _declarations_of(name: str, text: bytes, with_others: bool) -> list[tuple[int, object]]:
-    """Return the offset and a key for each function of this name, and with `with_others` for variables and types.
+    """Return (offset, key) for each function called `name`. With `with_others`, include variables and types too.
 
-    Declarations of the same thing have equal keys. Only a function's key is a string.
+    Redeclarations of one entity have equal keys. Only a function's key is a string.
     """
     functions = [item for item in scan.declarations(text) if item.name.rpartition("::")[2] == name]
     found: list[tuple[int, object]] = [(item.span[0], f"{item.name}({item.types})") for item in functions]

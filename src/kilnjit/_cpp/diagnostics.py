@@ -12,13 +12,13 @@ from kilnjit._cpp.glue_text import BINDING
 from kilnjit.errors import CompileError, InterruptedBuildError
 
 # g++ and clang write `file:3:5: error:`, and NVIDIA's front end writes `file(3): error:`.
-# The groups are the file, the line in the first form, the line in the second form, and the message.
+# The groups are: file, line number (g++ form), line number (NVIDIA form), message.
 _ERROR = re.compile(r"^(.+?)(?::(\d+)(?::\d+)?|\((\d+)\)): (?:fatal |catastrophic )?error(?: #[\w-]+)?: *(.*)", re.M)
 # Matches an error that names no source line, such as a linker's.
 _OTHER_ERROR = re.compile(
     r"^.*(?:undefined reference|cannot find|multiple definition|No space|(?:error|fatal) *:).*", re.M
 )
-# Matches an error of NVIDIA's front end, with the line that it quotes and the caret below that.
+# Matches an error of NVIDIA's front end, including the quoted source line and the caret under it.
 _QUOTED_LINE = re.compile(
     r"^(?P<message>(?P<file>.+)\((?P<line>\d+)\): error.*\n(?: {10,}\S.*\n)*?)(?P<quoted>  .*)\n *\^\n", re.M
 )
@@ -32,11 +32,9 @@ _MAX_LINE_LENGTH = 400
 
 
 class Diagnostic(NamedTuple):
-    """One error in a compiler's output."""
-
     file: str
     message: str
-    context: str  # All that the compiler printed between the previous error and the next one.
+    context: str  # Everything the compiler printed between the previous error and the next one.
 
 
 def errors(log: str) -> list[Diagnostic]:
@@ -57,7 +55,7 @@ def is_in_binding(error: CompileError) -> bool:
 
 
 def with_source_lines(log: str, read_line: Callable[[str, int], str | None]) -> str:
-    """Put the user's own lines into nvcc's messages, which quote the text after preprocessing.
+    """Replace the preprocessed lines that nvcc quotes in its errors with the user's original lines.
 
     `read_line` takes a file and a line number. It returns None for a file that is not the user's.
     """
@@ -72,7 +70,6 @@ def with_source_lines(log: str, read_line: Callable[[str, int], str | None]) -> 
 
 
 def failure(command: Sequence[str], status: int, log: str, label: str) -> CompileError:
-    """Return the exception for a command that failed with this exit status and output."""
     program = os.path.basename(command[0])
     if status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _KILLED.search(log):
         message = (
@@ -92,7 +89,7 @@ def failure(command: Sequence[str], status: int, log: str, label: str) -> Compil
     after = log[match.end() :] if match else log
     rest = after.strip("\n").splitlines()
     lines = [lead, *rest[:_CONTEXT_LINES]]
-    # g++ says where a template was instantiated before the error, and not after it.
+    # g++ prints a template's point of instantiation above the error, so `rest` lacks that line. Append it.
     if instantiations := re.findall(r"^.*required from here$", before, re.M):
         lines.append(instantiations[-1])
     if re.search(r"unsupported (GNU|clang) version", log):

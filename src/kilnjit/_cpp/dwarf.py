@@ -34,18 +34,18 @@ _CATEGORIES = {
     16: "unsigned",
 }
 _DW_OP_PLUS_UCONST = 0x23
-# NVIDIA's compilers add fields with these names for a base, and for what virtual functions and bases need.
+# Names of the hidden fields that NVIDIA's compilers add for bases, virtual functions, virtual bases and padding.
 _NVIDIA_BASE = "__b_"
 _NVIDIA_VIRTUAL = ("__vptr", "__v_", "__p_")
 _NVIDIA_PADDING = r"__nv_no_debug_dummy|__dummy"
-# Restores a lost namespace. A library's type is recognised by its name and that of its first field.
+# Used to restore the namespaces that NVIDIA's compilers drop. Each pattern matches "TypeName.first_field".
 _NVIDIA_NAMESPACES = {
     "cutlass::": r"(half_t|bfloat16_t|tfloat32_t)\.storage",
     "c10::": r"(Half|BFloat16|Float8_\w+)\.x",
     "std::": r"complex<.*>\.(_M_value|__re_|__repr_|data)",
     "kilnjit::": r"Tensor<.*>\.data",
 }
-# CUDA's vector types are aligned to their size, up to 16 bytes. NVIDIA's debug information has no alignments.
+# CUDA's vector types are aligned to their size, up to 16 bytes. NVIDIA's debug information omits alignment.
 _ALIGNED_VECTOR = r"(u?(char|short|int|long|longlong)|float|double)[24]|__half2|__nv_bfloat162"
 _MAX_VECTOR_ALIGN = 16
 MAX_DEPTH = 100  # Structs, bases and arrays may be nested this deep.
@@ -71,7 +71,7 @@ def read_layout(binary: bytes, variable: str, member: str, on_device: bool) -> L
 
 
 def parameter_names(cubin: bytes) -> dict[str, tuple[str | None, ...]]:
-    """Return the names of each function's parameters by its symbol."""
+    """Map each function's symbol to its parameter names."""
     names = {}
     for entry in _top_entries(cubin, on_device=True):
         if entry.tag == "DW_TAG_subprogram":
@@ -84,7 +84,7 @@ def parameter_names(cubin: bytes) -> dict[str, tuple[str | None, ...]]:
 def _top_entries(binary: bytes, on_device: bool) -> Iterator[Entry]:
     from elftools.elf.elffile import ELFFile  # Importing it takes longer than a small compile.
 
-    # A cubin's debug information has its names in place, so it needs no relocation.
+    # A cubin stores the names inline in its debug information, so no relocation is needed.
     info = ELFFile(io.BytesIO(binary)).get_dwarf_info(relocate_dwarf_sections=not on_device, follow_links=False)
     for unit in info.iter_CUs():
         yield from unit.get_top_DIE().iter_children()
@@ -101,7 +101,7 @@ def _outermost(entry: Entry) -> Layout:
 
 
 def _within_limits(entry: Entry) -> Layout:
-    """Describe a type, unless it is too deep or too large. The check is breadth first, so it cannot overflow."""
+    """Describe a type, omitting its fields if it is too deep or large. Check breadth first, to avoid deep recursion."""
     level = collections.Counter([_resolved(entry)[0]])
     member_count = 0
     for _ in range(1 + MAX_DEPTH):
@@ -137,7 +137,7 @@ def _without_fields(entry: Entry) -> Layout:
 
 
 def _of_parameter(entry: Entry) -> Layout:
-    """Describe a callback's parameter or result. A struct gets no fields, since it may contain the callback."""
+    """Describe a callback's parameter or result. Omit a struct's fields, which could recurse into the callback."""
     resolved, _ = _resolved(entry)
     return _without_fields(entry) if resolved is not None and resolved.tag in _CLASSES else _layout(entry)
 
@@ -205,7 +205,7 @@ def _array(entry: Entry) -> Layout:
     layout = _layout(_type(entry))
     for length in reversed([_length(child) for child in entry.iter_children()]):
         element = layout.type
-        # An array of numbers accepts an array of their dtype. Any other accepts bytes.
+        # An array of numbers accepts a Python array of the same dtype. Any other array accepts raw bytes.
         is_numbers = element.kind in ("integer", "real", "complex") or layout.shape == "array"
         dtype = element.dtype if is_numbers else "struct"
         if element.text == "char":
@@ -246,19 +246,19 @@ def _fields(entry: Entry, start: int) -> Iterator[Layout]:
 
 
 def _virtual_functions(entry: Entry) -> Iterator[str]:
-    """Yield the names of a class's virtual functions, with those of its bases first."""
+    """Yield the names of a class's virtual functions, starting with the inherited ones."""
     for child in entry.iter_children():
         if child.tag == "DW_TAG_inheritance":
             yield from _virtual_functions(_resolved(_type(child))[0])
         elif _value(child, "DW_AT_virtuality") and not _value(child, "DW_AT_artificial"):
-            yield _name(child)  # Compilers differ in the implicit destructors that they list, so those are left out.
+            yield _name(child)  # Implicit destructors are skipped above, because only some compilers list them.
 
 
 def _first_bit(member: Entry, type: Entry) -> int:
     if "DW_AT_data_bit_offset" in member.attributes:
         return int(_value(member, "DW_AT_data_bit_offset"))
     location = _value(member, "DW_AT_data_member_location", 0)
-    if isinstance(location, list):  # DWARF 2 gives an opcode and then a LEB128 number.
+    if isinstance(location, list):  # DWARF 2 stores an opcode and then a LEB128 number.
         operation, *digits = location
         if operation != _DW_OP_PLUS_UCONST:
             raise _Undescribable("one of its fields has no fixed place")
@@ -306,7 +306,7 @@ def _record(form: str, entry: Entry, written: str) -> Record:
     if entry.tag == "DW_TAG_enumeration_type":
         return Record(form, _enum_category(entry), name or "enum", size, size)
     if entry.tag != "DW_TAG_base_type":
-        # A reference or a pointer to a member takes room in a struct, though its entry may give no size.
+        # A reference or a pointer to a member occupies space in a struct, although its entry may state no size.
         return Record(form, "other", name or "a reference", size or ADDRESS_SIZE, 1)
     category = _CATEGORIES.get(_value(entry, "DW_AT_encoding"), "other")
     if name == "char":
@@ -349,7 +349,7 @@ def _resolved(entry: Entry) -> tuple[Entry, bool]:
 
 
 def _typedef_name(entry: Entry) -> str:
-    """Return the innermost typedef's name, which is the only name that a C struct may have."""
+    """Return the innermost typedef's name, which may be a C struct's only name."""
     name = ""
     while entry is not None and entry.tag in _TRANSPARENT:
         name = _name(entry) or name

@@ -1,6 +1,7 @@
-"""Generates the few lines that follow a user's source and bind its functions.
+"""Generates the glue: the C++ that is appended to a user's source so that Python can call its functions.
 
-The macros that these lines use are defined in include/kilnjit/detail.
+The glue is a few macro calls per function. The macros are defined in include/kilnjit/detail, and export symbols named
+`kilnjit_*`, which `symbols.py` reads from the binary. A *tag* in each symbol's name identifies the function.
 """
 
 from __future__ import annotations
@@ -29,12 +30,12 @@ _IGNORED_WARNINGS = ("deprecated-declarations", "pedantic", "attributes", "ignor
 
 
 class Binding(NamedTuple):
-    """One function to bind."""
+    """A request to bind one function."""
 
     name: str  # The name includes the template arguments, if there are any.
     overload: str | None = None  # The parameter types, if the name is overloaded.
     hint: Declaration | None = None
-    problem: str = ""  # Why the function cannot be bound. The binary then gets only its label.
+    problem: str = ""  # Why the function cannot be bound. The glue then records only its name and this text.
 
     @property
     def word(self) -> str:
@@ -42,12 +43,12 @@ class Binding(NamedTuple):
 
     @property
     def conditions(self) -> tuple[str, ...]:
-        """Return the #if lines that lead to the function's definition."""
+        """Return the #if lines that enclose the function's definition."""
         return self.hint.conditions if self.hint else ()
 
 
 class GlueSymbols(dict[str, "ElfSymbol"]):
-    """The symbols that glue has put in a binary, by name."""
+    """The symbols that the glue has put in a binary, by name."""
 
     def __init__(self, binary: Elf) -> None:
         super().__init__((symbol.name, symbol) for symbol in binary.symbols if symbol.name.startswith("kilnjit_"))
@@ -97,18 +98,18 @@ def asked_request(entry: str, source: Source) -> Binding:
 
 
 def symbol_prefix(source: Source) -> str:
-    """Return a prefix that keeps this source's symbols apart from those of the library's other sources."""
+    """Return a prefix for this source's glue symbols, so that they cannot clash with another source's."""
     return "s" + digest(os.fsencode(source.path) + source.text)[:8]
 
 
 def source_of(entry: EntryPoint, recipe: Recipe) -> int:
-    """Return the index of the recipe's source that has an entry point."""
+    """Return the index in `recipe.sources` of the source that defines `entry`."""
     own = (index for index, source in enumerate(recipe.sources) if symbol_prefix(source) in entry.tag)
     return next(own, recipe.entry_source)
 
 
 def head(source: Source, path: str, requests: Sequence[Binding], kernels: bool) -> str:
-    """Return the unit's includes. They are separate so that one precompiled header can hold them for every variant."""
+    """Return the #include lines, which are separate from the bindings so that variants share a precompiled header."""
     if source.lang == "c":
         return f'#include "{path}"\n#include <kilnjit/detail/bind_c.h>\n'
     lines = []
@@ -168,11 +169,11 @@ def is_for_pybind(request: Binding, recipe: Recipe) -> bool:
 
 
 def _bind_cpp(tag: str, request: Binding) -> list[str]:
-    # `::` keeps the user's `fill` apart from one that `using namespace std` brings in.
+    # `::` selects the user's function, such as `fill`, even after `using namespace std` makes `std::fill` visible.
     name = f"::{request.name}" if request.hint else request.name
     if request.overload is None:
         return [f"KILNJIT_BIND({tag}, {name})"]
-    # The parameter types are written in the function's own namespace, so that their names mean the same.
+    # Repeat the parameter types inside the function's namespace, so that their names resolve as in the source.
     scope = request.hint.scope if request.hint else ()
     alias = f"kilnjit_shape_{tag}"
     qualified_alias = "::".join((*scope, alias))

@@ -19,7 +19,7 @@ _BOUND_QUALIFIERS = r"\b(static|const|volatile|restrict|__restrict|__restrict__)
 _POINTER_TO_ARRAYS = r"(\(\*[\w ]*\)|\[\])(\[[^\]]*\])+$"
 # Captures "float" and "n" in "float(*)[n]" and in "float[][n]".
 _POINTER_TO_ROWS = r"([^\[(]*)(?:\(\*[\w ]*\)|\[\])\[([^\]]*)\]"
-# Matches a built-in type, or a pointer to one, which the binding itself describes in full.
+# Matches a built-in type or a pointer to one. `bind` describes these fully, so `measurements` skips them.
 _BUILT_IN = r"(?:(?:const|volatile|void|_Bool|char|short|int|long|signed|unsigned|float|double)\b ?)+(?:\*[\w ]*|\[\])?"
 
 
@@ -39,14 +39,14 @@ def bind(tag: str, name: str, declaration: Declaration | None) -> list[str]:
         typedefs.append(f"typedef KILNJIT_DECAY({written}) {alias};")
         flat_typedefs.append(f"typedef KILNJIT_DECAY({flat}) {alias}_flat;")
         arguments.append(f"*({alias}*)kj_args[{index}]")
-        # The "=" tells type_table.py that this is a whole C type, as it was written.
+        # The "=" tells type_table.py that the text is a complete C type, spelled as in the source.
         records.append(f"KILNJIT_RECORD({alias}_flat, 0, {literal('=' + written)})")
     result = literal("=" + (declaration.result if declaration else ""))
     type_list = ", ".join(aliases) or "void"
     return [
         *typedefs,
         *flat_typedefs,
-        # Call through a pointer if the compiler has a built-in of this name, which a direct call would reach instead.
+        # If the compiler has a built-in with this name, a direct call would use the built-in. Call through a pointer.
         f"#if KILNJIT_HAS_BUILTIN(__builtin_{name})",
         f"static __typeof__({name})* volatile kilnjit_callee_{tag} = {name};",
         "#else",
@@ -59,20 +59,20 @@ def bind(tag: str, name: str, declaration: Declaration | None) -> list[str]:
 def _written(parameter: DeclaredParameter, all_parameters: Sequence[DeclaredParameter]) -> str:
     """Return a parameter's type as it can be written outside the parameter list."""
     type = _without_first_bound(parameter.type)
-    # Only rows are handled, so a function that takes `float x[a][b][c]` with variable lengths cannot be called.
+    # Only 2-D variable-length arrays are supported. A function that takes `float x[a][b][c]` cannot be called.
     rows = re.fullmatch(_POINTER_TO_ROWS, type)
     if rows and identifiers(rows[2]) & {other.name for other in all_parameters}:
-        return f"{rows[1]}(*)[]"  # It is compatible with rows of any length.
+        return f"{rows[1]}(*)[]"  # This type is compatible with rows of any length.
     return type
 
 
 def _without_first_bound(type: str) -> str:
-    """Drop the first bound of an array parameter, which is no part of its type and may name another parameter."""
+    """Drop an array parameter's first bound. The bound is not part of the type, and may name another parameter."""
     return re.sub(_FIRST_BOUND, r"\1[]", type)
 
 
 def measurements(tag: str, declaration: Declaration | None, failed: Collection[str]) -> list[str]:
-    """Return the glue that describes what each pointer points to. It does not compile for an incomplete struct."""
+    """Return glue that describes each pointer's target. Each part is optional, since it fails on incomplete types."""
     lines = []
     parameters = declaration.parameters if declaration else ()
     for index, parameter in enumerate(parameters):
@@ -85,7 +85,7 @@ def measurements(tag: str, declaration: Declaration | None, failed: Collection[s
 
 
 def test(tag: str, function_tag: str, name: str, parameters: Sequence[DeclaredParameter]) -> list[str]:
-    """Return the glue that tests whether a suggested declaration is the function's. See `confirmation.py`."""
+    """Return the glue that tests whether a scanned declaration matches the function. See `confirmation.py`."""
     lines = []
     types = []
     sizes = []

@@ -1,4 +1,4 @@
-"""Writes the small pieces that all glue is made of."""
+"""Helpers for writing glue, the generated code that is appended to a user's source."""
 
 from __future__ import annotations
 
@@ -6,22 +6,22 @@ import os
 import re
 from collections.abc import Sequence
 
-# The glue has #line directives that make the compiler report its errors in files of these names.
+# Fake file names for the glue's #line directives. The name in a compiler error shows which part of the glue failed.
 FILE_PREFIX = "kilnjit "
-BINDING = f"{FILE_PREFIX}binding "  # The number of the request follows this.
-OPTIONAL = f"{FILE_PREFIX}option "  # A tag follows this. An optional part is left out if it does not compile.
+BINDING = f"{FILE_PREFIX}binding "  # Followed by the index of the function being bound.
+OPTIONAL = f"{FILE_PREFIX}option "  # Followed by a tag. If such a part fails to compile, a retry omits it.
 END = "end of source"
 
 _NEEDS_ESCAPE = r'[^ -~]|["\\?]'  # Anything but printable ASCII, and also " \ and the ? of a trigraph.
 
 
 def optional_part(tag: str) -> str:
-    """Return the line that starts an optional part."""
+    """Return the line that starts a part of the glue that a retry may omit."""
     return f'#line 1 "{OPTIONAL}{tag}"'
 
 
 def under_conditions(conditions: Sequence[str], lines: Sequence[str]) -> list[str]:
-    """Put the lines under these #if, #elif and #else lines."""
+    """Wrap `lines` in the #if, #elif and #else lines of `conditions`, and add the matching #endif lines."""
     endings = ["#endif" for line in conditions if line.startswith("#if")]
     return [*conditions, *lines, *endings]
 

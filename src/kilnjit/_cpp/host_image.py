@@ -1,4 +1,4 @@
-"""Reads from a host library its variables, constants and functions, and what each of its entry points can reach."""
+"""Lists a compiled host library's variables, constants and functions, and which of them each entry point can reach."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _REGISTERS_DEVICE_CODE = r"cudaRegisterAll|cudaEntityRegisterCallback"
 _TOOLCHAINS_CONSTRUCTOR = r"_sub_[ID]_|[a-z]+san\.|__(?!cxx_global)|.*cudaRegisterAll"
 _WITHOUT_EFFECT = r"_ZNSt8ios_base4Init|_ZStL8__ioinit|__cxa_atexit|_GLOBAL__sub_I|__static_init|__cxx_global|_ZNSt3__1"
 _NUMBERED = r"(\.lto_priv)?\.\d+$"  # As in "count.0". The number may change from build to build.
-_DISCRIMINATOR = r"^_ZZ.*(_\d+)_?$"  # Tells apart a function's static variables that have the same name.
+_DISCRIMINATOR = r"^_ZZ.*(_\d+)_?$"  # Distinguishes same-named static variables within one function.
 _USERS_LIBRARY = r"-l.*|.*\.[ao]"
 _GUARD = "_ZGV"  # The prefix of a guard variable, which records that a static variable has been initialised.
 
@@ -36,7 +36,7 @@ class Definition(NamedTuple):
     size: int
     node: Node
     kind: str
-    is_certain: bool  # The name and the unit are enough to find the same definition in another binary.
+    is_certain: bool  # `name` and `unit` reliably identify the same definition in another binary.
 
     @property
     def is_thread_local(self) -> bool:
@@ -75,7 +75,7 @@ class HostImage:
                 self._edges[reference.source].update(reference.targets)
         self._add_unseen_edges()
 
-        # For each kernel and device variable, nvcc makes a stand-in in the host code, and registers it.
+        # For each kernel and device variable, nvcc generates a host placeholder and registers it with CUDA.
         registrars = [node for node in self.symbol_at if re.search(_REGISTERS_DEVICE_CODE, self.name_of(node))]
         registered = {node for registrar in registrars for node in self._edges.pop(registrar, ())}
         found = list(self._read_definitions(reported))
@@ -104,7 +104,8 @@ class HostImage:
         defaults = entry.signature.defaults if entry.signature else ()
         names = [entry.symbol, *(default.symbol for default in defaults)]
         reached = self.reached_from([ALWAYS, *(self._offsets[name] for name in names if name in self._offsets)])
-        # A constructor may have stored pointers to whatever it uses.
+        # If the call uses a variable that a load-time constructor touched, the variable may point to anything that the
+        # constructors use.
         is_constructed = any(item.node in reached and item.node in self.at_load for item in self.variables)
         return reached | self.at_load if is_constructed else reached
 
@@ -118,7 +119,7 @@ class HostImage:
 
     def is_toolchains(self, reference: Reference) -> bool:
         """Say whether a reference comes from the library's start-up or shutdown code."""
-        if reference.source == ALWAYS:  # The start-up functions have no size, so their references land here.
+        if reference.source == ALWAYS:  # The start-up functions have no size, so their references belong to ALWAYS.
             return reference.type != ABSOLUTE and bool(self.is_shareable and not self._links_libraries)
         return reference.source in (CONSTRUCTORS, DESTRUCTORS)
 
@@ -129,14 +130,14 @@ class HostImage:
         return self.is_guard(definition) or self.name_of(definition.node).replace("_Z", _GUARD, 1) in self._offsets
 
     def _add_unseen_edges(self) -> None:
-        """Treat every function of a static library as reachable, since calls within its files have no relocations."""
+        """Mark all of a static library's functions as reachable, since calls within one file leave no relocations."""
         for file in self._files:
             if file.is_foreign and self._links_libraries and self.is_shareable:
                 functions = [symbol for symbol in file.symbols if symbol.type == elf.FUNCTION and symbol.size]
                 self._edges[ALWAYS].update(symbol.value for symbol in functions)
 
     def _users_functions_in(self, table: str) -> dict[int, int]:
-        """Map the slots of .init_array or .fini_array to their functions, leaving out the toolchain's."""
+        """Map the slots of .init_array or .fini_array to their functions, except functions added by the toolchain."""
         toolchains = {
             symbol.value
             for file in self._files
@@ -161,7 +162,7 @@ class HostImage:
                 is_of_unknown_file = is_static and not file.unit
                 may_be_users = self._links_libraries or is_mentioned.get(symbol.name)
                 if is_of_unknown_file and kind == VARIABLE and not may_be_users:
-                    kind = ""  # It is the toolchain's, as with -static-libstdc++.
+                    kind = ""  # The variable belongs to the toolchain, as with -static-libstdc++.
                 if kind:
                     node = symbol.name if symbol.type == elf.THREAD_LOCAL else symbol.value
                     is_certain = not (is_of_unknown_file or re.search(_NUMBERED, symbol.name))
@@ -187,7 +188,7 @@ def hidden_state(binary: elf.Elf, link_flags: Sequence[str]) -> tuple[Variable, 
 
 
 def _files(table: Iterable[elf.ElfSymbol]) -> Iterator[_File]:
-    """Yield each file with its local symbols, and then an unnamed file with the global ones."""
+    """Yield each file with its local symbols, and then an unnamed file with all global symbols."""
     groups: list[tuple[str, list[elf.ElfSymbol]]] = [("", [])]
     exported = []
     for symbol in table:
@@ -204,7 +205,7 @@ def _files(table: Iterable[elf.ElfSymbol]) -> Iterator[_File]:
 
 
 def _kind(symbol: elf.ElfSymbol, reported: Container[str]) -> str:
-    """Return the kind of a symbol's definition, or "" if two binaries could not share it."""
+    """Return the kind of a symbol's definition, or "" if two binaries could not share the definition."""
     if not (symbol.section and symbol.size and symbol.type in (elf.OBJECT, elf.THREAD_LOCAL, elf.FUNCTION)):
         return ""
     guarded = symbol.name.replace(_GUARD, "_Z", 1)
@@ -214,7 +215,7 @@ def _kind(symbol: elf.ElfSymbol, reported: Container[str]) -> str:
         return ""
     if variables.is_writable(symbol):
         return LIBRARYS_VARIABLE
-    if "." in symbol.name:  # The compiler generated it, or specialised it for this binary's callers.
+    if "." in symbol.name:  # A compiler-generated symbol, or a clone specialised for this binary's callers.
         return ""
     return FUNCTION if symbol.type == elf.FUNCTION else CONSTANT
 

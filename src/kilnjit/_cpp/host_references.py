@@ -1,4 +1,4 @@
-"""Finds what each function and object of a host library refers to."""
+"""Builds the graph of references between a host library's functions and objects, from its relocations."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from kilnjit._system import elf
 
-# A node is the offset of a function or an object. For an import or a thread-local variable, it is the symbol's name.
+# A graph node: the offset of a function or an object, or the symbol name of an import or a thread-local variable.
 Node = int | str
 
-CONSTRUCTORS = ".init_array"  # These two nodes refer to the functions that their sections list.
+CONSTRUCTORS = ".init_array"  # This node and the next have an edge to each function listed in their section.
 DESTRUCTORS = ".fini_array"
-ALWAYS = "always"  # This node refers to whatever any function might reach without a relocation.
-UNNAMED = "unnamed"  # This node stands for each writable object that has no symbol.
+ALWAYS = "always"  # This node has an edge to everything that code might reach without a relocation.
+UNNAMED = "unnamed"  # This node represents all writable objects that have no symbol.
 
 # Relocation types of x86-64.
 ABSOLUTE = 1
@@ -32,7 +32,7 @@ class Reference(NamedTuple):
     source: Node
     offset: int
     type: int
-    targets: tuple[Node, ...]  # Several if the relocation gives only an offset, and two objects meet there.
+    targets: tuple[Node, ...]  # Several if the relocation has only an offset, at the boundary between two objects.
 
 
 class References:
@@ -82,7 +82,7 @@ class References:
     def _guessed(self) -> Iterator[Reference]:
         """Guess the references of a library from an older bundle, which has only the loader's relocations.
 
-        Any four bytes of code may be a relative address.
+        The code is not disassembled: every run of four bytes is treated as a possible relative address.
         """
         in_slots = {}
         for table in self._binary.relocation_tables():

@@ -1,7 +1,7 @@
 """Finds, without a compiler, the headers in the user's folders that a recipe's sources could include.
 
-It ignores #if, so it finds more than a compile reads. `headers` lists the files to send with a build on another
-machine. If it misses one, the remote build fails or is rejected, and the recipe is built locally.
+The scan ignores #if, so it finds more headers than a compile reads. `headers` lists the files to send along with a
+remote build. If that list misses a header, the remote build fails or is rejected, and the recipe is built locally.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ _INCLUDE_BY_MACRO = re.compile(rb"#[ \t]*include[ \t]+\w")
 # These two are matched against flags that have been joined with newlines. They capture a flag's folder or file.
 _FOLDER_FLAG = r"(?:^|\n)(?:-I|-(?:isystem|iquote|idirafter)\n)(.+)"
 _FILE_FLAG = r"(?:^|\n)-(?:include|imacros)\n(.+)"
-# An #include may get its file name from a macro. So anything that looks like a header's name counts if it is in
-# a #define, in a -D flag or in such an #include.
+# An #include may take its file name from a macro. To cover that case, collect everything that looks like a header name
+# from #define lines, -D flags and `#include MACRO(...)` lines.
 _MACRO_LINE = re.compile(rb"^[ \t]*(?:#[ \t]*(?:define|include[ \t]+\w)|-D).*", re.M)
 _HEADER_NAME = re.compile(rb"[\w./+-]+\.(?:h|hh|hpp|hxx|cuh|inc|inl|def|c|cpp|cu)\b")
 
@@ -44,7 +44,7 @@ def content(path: str) -> bytes:
 
 
 def direct_includes(recipe: Recipe, path: str, text: bytes) -> list[str]:
-    """Return the paths of the headers in the user's folders that the file at `path` names."""
+    """Return the headers that the file at `path` includes directly. Only the user's folders are searched."""
     links = recipe.links
     include_folders = [flag.removeprefix("-I") for flag in recipe.preprocessor if flag.startswith("-I")]
     found = []
@@ -61,7 +61,7 @@ def nearest_texts(recipe: Recipe, source: Source) -> list[bytes]:
 
 
 def texts_with(words: Collection[str], recipe: Recipe, source: Source) -> list[bytes]:
-    """Return the text of each file, however far from the source, that has one of these words."""
+    """Return the text of each file that contains one of `words`, searching the source and all of its headers."""
     return [text for text in _texts_by_distance(recipe, source) if any(word.encode() in text for word in words)]
 
 
@@ -102,8 +102,8 @@ def headers(recipe: Recipe, settings: Settings) -> set[str]:
         if not os.path.isfile(real):
             absent.add(path)
             return
-        # A file is known by its link and its real path. Otherwise a header that includes "../a/itself.h" would be
-        # visited under ever longer names.
+        # Identify a file by its workspace link (the first part of `path`) and its real path. Otherwise a header that
+        # includes "../a/itself.h" would be visited under ever longer names.
         identity = (path.partition("/")[0], os.path.realpath(real))
         if identity not in seen:
             seen.add(identity)
@@ -136,7 +136,7 @@ def headers(recipe: Recipe, settings: Settings) -> set[str]:
 
 
 def libraries(recipe: Recipe) -> set[str]:
-    """Return every file in the recipe's -L folders that one of its -l flags may mean."""
+    """Return every file in the recipe's -L folders that matches one of the recipe's -l flags."""
     folders = [flag.removeprefix("-L") for flag in recipe.link_flags if flag.startswith("-L")]
     files = []
     for flag in recipe.link_flags:

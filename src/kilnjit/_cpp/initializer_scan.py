@@ -1,6 +1,7 @@
-"""Scans the source for field initialisers that use other fields.
+"""Scans the source for field initialisers that use other fields, such as `int end = begin + 1;`.
 
-The scan can make a field required, but never optional. Only the compiler's probes in `initializers.py` can do that.
+A caller who passes a struct as a dict must supply every such field. The scan is approximate, so it can only mark a
+field as required. Only the compiler's probes in `initializers.py` can mark a field as optional.
 """
 
 from __future__ import annotations
@@ -17,10 +18,10 @@ from kilnjit._model.layout import Layout
 
 # The head of the class named %s, up to its brace.
 _CLASS_HEAD = r"\b(?:struct|class|union)\b[^;{}]{0,200}?\b%s\b[^;{}()]*\{"
-# Captures a field's name, and all that follows its declaration.
+# Captures a field's name, and the text from its initialiser to the semicolon.
 _INITIALIZED_FIELD = r"(?<=[\w>*&,}])[\s*&]*\b(\w+)\s*(?:\[[^\]]*\]\s*)*(?::\s*\w+\s*)?(?=((?:=(?!=)|\{)[^;]{0,2000}))"
 _NEXT_DECLARATOR = r",[\s*&]*[A-Za-z_]\w*\s*(?:[=\[{:]|,|$)"  # Matches ", b =" in "int a = 1, b = 2".
-_DEFAULT_CONSTRUCTOR = r"\(\s*\)\s*(?:noexcept\s*)?:([^;]*?[)}])\s*\{"  # Captures its list of initialisers.
+_DEFAULT_CONSTRUCTOR = r"\(\s*\)\s*(?:noexcept\s*)?:([^;]*?[)}])\s*\{"  # Captures the initialiser list.
 _IN_CONSTRUCTOR = r"\b(\w+)\s*(?=([({][^;]{0,2000}))"
 # Matches a member function up to its body, and captures its name.
 _MEMBER_FUNCTION = re.compile(r"\b(\w+)\s*\((?:[^()]|\([^()]*\))*\)\s*(?:(?:const|noexcept|->[^;{]*)\s*)*\{")
@@ -34,7 +35,7 @@ class InitializerScan:
         self._code_of = functools.cache(tokens.code_of)
 
     def body_of(self, struct: Layout) -> str:
-        """Return the bodies of the classes of this name in the user's files, and those of their bases."""
+        """Return the body of every class in the user's files that has this struct's name, plus its bases' bodies."""
         name = tokens.base_name(struct.type.text)
         return " ".join(self._class_bodies(name, set()))
 
@@ -73,10 +74,10 @@ def _without_functions(body: str) -> str:
 
 
 def _before(separator: str, text: str) -> str:
-    """Cut an initialiser at the first separator before which as many brackets are closed as opened.
+    """Return the text before the first separator that is outside all brackets.
 
-    Unlike `tokens.split`, this counts the < and > of operators too. A miscount usually leaves the text uncut, which
-    errs towards a required field.
+    Unlike `tokens.split`, this also counts the < and > of operators as brackets. A miscount usually returns too much
+    text, which is safe: at worst the field becomes required.
     """
     for match in re.finditer(separator, text):
         before = text[: match.start()]

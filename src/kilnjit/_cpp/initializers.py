@@ -1,8 +1,8 @@
-"""Finds which of a struct's fields have an initialiser that a caller can rely on.
+"""Finds which of a struct's fields have a reliable initialiser, so that a caller can omit them from a dict.
 
-It generates probes: constant expressions that the compiler evaluates. Their macros are in kilnjit/detail/probes.h.
+The answers come from *probes*: generated constant expressions that use the macros in kilnjit/detail/probes.h.
 
-- A field has an initialiser if it can be read from a default-initialised object.
+- A field has an initialiser if a constant expression can read the field from a default-initialised object.
 - The initialiser is independent if the field keeps its value when the other fields are given different values.
 """
 
@@ -18,8 +18,8 @@ from kilnjit._cpp.initializer_scan import InitializerScan
 from kilnjit._cpp.user_code import UserCode
 from kilnjit._model.layout import Layout, bits_in
 
-_SEEDS = (0, 1021, -6)  # The values to give the other fields.
-# One probe leaves out all fields whose positions are equal modulo a period, so even a large struct needs few probes.
+_SEEDS = (0, 1021, -6)  # Test values that a probe assigns to the fields it sets.
+# Each probe leaves every 15th or every 16th field to its initialiser, so even a large struct needs few probes.
 _PERIODS = (15, 16)
 _MAX_INHERITED_VALUES = 32
 
@@ -68,7 +68,7 @@ def _probes_of(struct: Layout, tag: str) -> Iterator[str]:
 
 
 def _leaves(field: Layout, path: str, start: int, is_in_union: bool = False) -> Iterator[_Leaf]:
-    """Yield a field's leaves. The first element stands for an array."""
+    """Yield a field's leaves. For an array, use only the first element."""
     if field.shape == "struct":
         shared = field.union_members()
         for member in field.members:
@@ -83,27 +83,27 @@ def _leaves(field: Layout, path: str, start: int, is_in_union: bool = False) -> 
 
 
 def _own_fields(struct: Layout) -> list[Layout]:
-    """Return the fields that a designated initialiser can name together."""
+    """Return the fields that one designated initialiser list can set: not inherited, empty or in a union."""
     shared = struct.union_members()
     return [field for field in struct.members if field.bits and not field.is_inherited and field.name not in shared]
 
 
 def _rounds(fields: list[Layout]) -> list[frozenset[str | None]]:
-    """Return, for each probe, the names of the fields that it leaves out."""
+    """Return the names of the fields that each probe leaves to their initialisers."""
     names = [field.name for field in fields]
     groups = [frozenset(names[start::period]) for period in _PERIODS for start in range(min(period, len(names)))]
     return list(dict.fromkeys(groups))
 
 
 def _inherited_counts(struct: Layout) -> range:
-    """Return the numbers of positional values to try, since a designated initialiser cannot name a base's fields."""
+    """Return the lengths of the positional initialiser lists to try. Inherited fields cannot be set by name."""
     has_bases = any(field.is_inherited for field in struct.members)
     return range(1, 1 + _MAX_INHERITED_VALUES * has_bases)
 
 
 class ProbeResults:
     def __init__(self, symbols: GlueSymbols, user_code: UserCode) -> None:
-        self._symbols = symbols  # A probe that did not compile has none.
+        self._symbols = symbols  # A probe that failed to compile has no symbol here.
         self._scan = InitializerScan(user_code)
 
     def mark(self, layout: Layout, tag: str = "0", enclosing_body: str = "") -> Layout:
@@ -131,7 +131,7 @@ class ProbeResults:
             are_set = [read or bits_in(initial, leaf.bits) != 0 for leaf, read in zip(leaves, was_read, strict=True)]
             in_unions = [is_set for leaf, is_set in zip(leaves, are_set, strict=True) if leaf.is_in_union]
             others = [is_set for leaf, is_set in zip(leaves, are_set, strict=True) if not leaf.is_in_union]
-            # A probe cannot leave out a field of a class with constructors, so the scan must have seen the initialiser.
+            # Probes cannot test a non-aggregate's fields for dependence, so doubt any initialiser the scan missed.
             is_doubtful = seems_dependent.get(str(field.name), not is_aggregate)
             if field.name in dependent or seems_dependent.get(str(field.name)):
                 yield "dependent"
@@ -143,7 +143,7 @@ class ProbeResults:
                 yield "dependent" if is_doubtful else "value"
 
     def _keeps_members_values(self, field: Layout, tag: str, initial: bytes) -> bool:
-        """Say whether a struct, or each struct of an array, has the value that `{}` gives it."""
+        """Say whether a struct, or each struct of an array, has the same value as when initialised with `{}`."""
         element = field
         count = 1
         while element.shape == "array":
@@ -155,7 +155,7 @@ class ProbeResults:
 
     def _dependent_fields(self, struct: Layout, tag: str, initial: bytes) -> set[str | None]:
         own_fields = _own_fields(struct)
-        # Use a seed only if the probe that sets every field to it is a constant.
+        # Use a seed only if setting every field to that seed is a constant expression.
         seeds = [number for number in range(len(_SEEDS)) if self._object(tag, f"named{number}_0")]
         dependent = set() if seeds else {field.name for field in own_fields[1:]}
         for seed, (number, left_out) in itertools.product(seeds, enumerate(_rounds(own_fields), 1)):
@@ -167,12 +167,12 @@ class ProbeResults:
         for seed in range(len(_SEEDS)):
             objects = [initial, *(self._object(tag, f"first{seed}_{count}") for count in _inherited_counts(struct))]
             for before, after in itertools.pairwise(objects):
-                if before and after:  # The first changed field got the extra value. Any others depend on it.
+                if before and after:  # The extra value set the first changed field. The others depend on that field.
                     dependent.update(_changed(fields, before, after)[1:])
         return dependent
 
     def _object(self, tag: str, name: str) -> bytes | None:
-        """Return the bytes of a probe's object, or None if it is not a constant. An address reads as nonzero."""
+        """Return the bytes of a probe's object, or None if it is not a constant. Pointers are made nonzero."""
         if not self._symbols.is_set(f"kilnjit_is_made_{tag}_{name}"):
             return None
         symbol = self._symbols[f"kilnjit_made_{tag}_{name}"]

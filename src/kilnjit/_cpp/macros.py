@@ -1,6 +1,6 @@
 """Finds the #define and #undef lines of the user's files.
 
-The glue repeats parts of declarations after the end of a source, where macros may have changed their meaning.
+The glue repeats parts of declarations at the end of a source. By then, a macro in that text may have been redefined.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ _NAMED_IN_DIRECTIVE = re.compile(rb"#[ \t]*(?:define|undef)[ \t]+(\w+)")
 
 
 class Directive(NamedTuple):
-    text: bytes  # The file that has the line.
-    offset: int  # Its place in `code_of(text)`.
+    text: bytes  # The content of the file that contains the directive.
+    offset: int  # The directive's offset in `code_of(text)`.
     body: str | None  # None for an #undef.
 
 
@@ -33,7 +33,7 @@ class Macros:
         return [found for text in self._texts_by_name.get(name, ()) for found in _directives_in(text).get(name, ())]
 
     def used_by(self, words: Iterable[str]) -> set[str]:
-        """Return the macros among these words, and the macros that those use."""
+        """Return the macros among `words`, plus every macro that their expansions use."""
         used = set()
         pending = list(self._texts_by_name.keys() & words)
         while pending:
@@ -56,7 +56,7 @@ class Macros:
         if "##" not in self._bodies(words):
             return False
         pieces = self.expansion_words(words)
-        ends = {0}  # The lengths of the word's prefixes that can be pasted from pieces and numbers.
+        ends = {0}  # The lengths of the prefixes of `word` that ## can build from `pieces` and numbers.
         for end in range(1, len(word) + 1):
             parts = {word[start:end] for start in ends} - {word}
             if any(part in pieces or part[0].isdigit() for part in parts):
@@ -64,7 +64,7 @@ class Macros:
         return len(word) in ends
 
     def may_change(self, words: Iterable[str], text: bytes, offset: int) -> bool:
-        """Say whether words at this offset of `text` may expand differently after the source."""
+        """Say whether `words` may expand differently at the end of the source than at `offset` in `text`."""
         for name in self.used_by(words):
             directives = self.directives(name)
             if any(item.body is None or (item.text == text and item.offset > offset) for item in directives):

@@ -1,7 +1,8 @@
 """Scans a source's tokens for the names of its functions and their parameters.
 
 The result is only a hint. Types come from the compiler, and a wrong hint costs at most another compile. The scan uses
-no grammar, because real kernels are declared through macros that a grammar cannot parse.
+no grammar, because real kernels are declared through macros that a grammar cannot parse. A function's *head* is the
+part of its declaration before the body. The *glue* is the binding code that kilnjit appends to the source.
 """
 
 from __future__ import annotations
@@ -18,14 +19,14 @@ from kilnjit._cpp.tokens import DEFINE, TOKEN, code_of, emptied_literals, find_c
 _DIRECTIVE_OR_BRACE = re.compile(r"^[ \t]*#[^\n]*|[{}]", re.M)
 _NEXT_DEFINE = re.compile(r"\s*#[ \t]*define[ \t]+(\w+)")
 _IF_NOT_DEFINED = r"#if(?:ndef | ?! ?defined\W+)(\w+)\W*"  # Matches "#ifndef A" and "#if !defined(A)".
-# In a macro's body, a name that follows a type and comes before a parenthesis may be that of a function.
+# In a macro's body, a name that follows a type and comes before a parenthesis may be a function's name.
 _DECLARED_IN_MACRO = re.compile(r"(?:\b(?!return\b|else\b|do\b)\w+\s|[*&>])[\s*&]{0,16}(?=(\w+)\s*\()")
 # In "static int count = 0;", this captures "int count " and "=".
 _STATIC_OR_INLINE = r"\b(?:static|inline)\s([^;=(){}\[]*)(.?)"
 # In "auto p = (void*)(&ns::f<float, 4>);", this captures "ns::f<float, 4>".
 _ADDRESS_OF_TEMPLATE = r"[(=,]\s*&\s*((?:::)?\w+(?:::\w+)*\s*<[^;{}]{0,8000}?>)\s*\)*\s*;"
-_MAX_CONDITIONS = 256  # A function under more #if and #elif lines than this is bound only when it is asked for.
-# These replace a condition that the glue cannot repeat after the source.
+_MAX_CONDITIONS = 256  # A function under more #if and #elif lines than this is bound only on request.
+# Placeholders for an #if condition that the glue cannot repeat at the end of the source.
 _GUESSED_TRUE = "#if 1 == 1"
 _GUESSED_FALSE = "#if 1 == 0"
 _ANONYMOUS = ""  # The name of an anonymous namespace in `_Scanner.blocks`.
@@ -35,7 +36,7 @@ class Outline(NamedTuple):
     """What the scan found in one file."""
 
     declarations: tuple[Declaration, ...]  # The functions at namespace scope.
-    unparsed_names: frozenset[str]  # A macro or a `using` may declare a function by one of these names.
+    unparsed_names: frozenset[str]  # Names that a macro or a `using` might declare as functions.
     includes_in_scope: bool  # The file has an #include within a namespace.
 
 
@@ -95,7 +96,7 @@ def without_function_bodies(source: bytes) -> str:
 
 
 def end_of_block(code: str, opening: int) -> int:
-    """Return the offset of a block's closing brace. #if branches may leave it unclosed, and it then counts as empty."""
+    """Return the offset of a block's closing brace. Treat a block as empty if #if branches leave it unclosed."""
     closing = find_closing(code, opening)
     return closing if closing < len(code) else opening + 1
 
@@ -110,7 +111,7 @@ class HeadTokens:
         self.head = split_head([match[0] for match in self._matches])
 
     def text(self, indices: range) -> str:
-        """Return the text of these tokens, with their spacing and their literals."""
+        """Return the text of these tokens, with the original spacing and string literals."""
         if not indices:
             return ""
         start = self._matches[indices[0]].start()
@@ -130,8 +131,8 @@ class _OpenIf:
 
     lines: list[str]  # The #if, and each #elif and #else so far.
     is_dead: bool  # This #if, or one that encloses it, is `#if 0`.
-    is_certain: bool  # This #if and all that enclose it are include guards.
-    line_count: int  # Counts the `lines` of this #if and of all that enclose it.
+    is_certain: bool  # This #if and every enclosing #if are include guards.
+    line_count: int  # The total length of `lines` in this #if and every enclosing #if.
 
 
 class _Scanner:
@@ -139,7 +140,7 @@ class _Scanner:
         self.code = code
         self.position = 0
         self.blocks: list[list[str]] = []  # The namespaces that each open brace enters.
-        # The first item stands for the whole file.
+        # The first item is a dummy #if around the whole file.
         self.open_ifs = [_OpenIf([], is_dead=False, is_certain=True, line_count=0)]
         self.macros: set[str] = set()
         self.unparsed_names: set[str] = set()
@@ -192,7 +193,7 @@ class _Scanner:
                 found = self.parse_function(head, token == "{", has_directive, (head_start, match.start()))
                 self.note_unparsed_names(head, found)
                 if found:
-                    # If an #else gives the function two heads, the parameters' names could be those of either.
+                    # With one head per #if branch, we cannot tell which parameter names are compiled.
                     yield _without_parameter_names(found) if has_two_heads else found
                 if token == "{":
                     self.skip_body()
@@ -210,7 +211,7 @@ class _Scanner:
             self.blocks.append([token for token in head[keyword + 1 :] if token != "::"] or [_ANONYMOUS])
 
     def note_unparsed_names(self, head: list[str], found: Declaration | None) -> None:
-        if found:  # The result type may really start with a macro call that has no semicolon.
+        if found:  # What looks like the result type may start with a macro call that has no semicolon.
             self.unparsed_names.update(re.findall(r"\w+", found.result))
         elif "=" not in head and head[:1] != ["template"]:
             self.unparsed_names.update(head)
@@ -222,8 +223,8 @@ class _Scanner:
             tested = re.fullmatch(_IF_NOT_DEFINED, line)
             following = _NEXT_DEFINE.match(self.code, self.position)
             is_guard = bool(tested and following and following[1] == tested[1])
-            # The glue repeats each condition after the source. That fails for a macro that the source has defined by
-            # then, such as an include guard, and for a string, which `code_of` has emptied.
+            # The glue repeats each condition at the end of the source. That fails for a macro that the source defines,
+            # such as an include guard, and for a condition with a string, because `code_of` empties strings.
             if '"' in line or (tested and tested[1] in self.macros):
                 line = "#if 1" if is_guard else _GUESSED_TRUE
             self.open_branch([line], is_guard)
@@ -252,7 +253,7 @@ class _Scanner:
         return tuple(line for open_if in self.open_ifs for line in open_if.lines)
 
     def skip_body(self) -> None:
-        """Move past the brace that closes the one just read."""
+        """Skip to the end of the block whose opening brace was just read."""
         depth = 1
         depth_at_if: list[int] = []
         while depth > 0 and (match := _DIRECTIVE_OR_BRACE.search(self.code, self.position)):

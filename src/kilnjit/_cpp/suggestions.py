@@ -1,11 +1,12 @@
 """Finds the declarations that may belong to a requested function. `confirmation.py` has the compiler test them.
 
-The test proves that a declaration has the function's scope, name and types. It cannot prove that the compiler read that
-very declaration: an #if may have skipped it. So a declaration is suggested only in one of two cases:
+The test repeats a declaration in the glue, at the end of the source, and proves that its scope, name and types match
+the function. The test cannot prove that the original declaration was compiled, since an #if may have skipped it. So a
+declaration is suggested only in one of two cases:
 
-- It is *sure*: no #if can skip it, and no macro or #include can move it to another scope.
-- The scan cannot have missed a declaration of that name. One of the suggestions is then the real one, so whatever they
-  agree on is right.
+- The declaration is *sure*: no #if can skip it, and no macro or #include can move it to another scope.
+- The scan certainly found every declaration of that name. One of the suggestions is then the real declaration, so
+  anything on which they all agree is right.
 """
 
 from __future__ import annotations
@@ -27,27 +28,25 @@ _BOUND = r"\[([^\[\]]+)\]"
 
 
 class Suggestion(NamedTuple):
-    """The parts of a declaration that the glue can repeat after the source."""
+    """The parts of a declaration that the glue can repeat at the end of the source."""
 
     name: str
-    scope: tuple[str, ...]  # The namespaces in which its text is repeated.
-    # A type is empty if it cannot be repeated, and a name is None if it is a macro.
+    scope: tuple[str, ...]  # The namespaces in which the glue repeats the text.
+    # A parameter's type is empty if the type cannot be repeated. Its name is None if the name is a macro.
     parameters: tuple[DeclaredParameter, ...]
     template_parameters: str
     written_defaults: tuple[str, ...]  # The text of each parameter's default, or "".
-    repeatable_defaults: tuple[int, ...]  # The positions of the defaults that mean the same after the source.
+    repeatable_defaults: tuple[int, ...]  # The positions of the defaults that keep their meaning in the glue.
     conditions: tuple[str, ...]
     is_definition: bool
     is_sure: bool
-    is_whole: bool  # Nothing had to be left out.
+    is_whole: bool  # Every part of the declaration can be repeated.
     is_preprocessed: bool
 
 
 class Search:
-    """Finds suggestions in some of the user's files."""
-
     def __init__(self, texts: Sequence[bytes], nearest: Sequence[bytes], is_preprocessed: bool = False) -> None:
-        """`nearest` are the few files that are searched for the names in a default argument."""
+        """Names used in default arguments are looked up only in `nearest`, the files closest to the source."""
         self._texts = list(dict.fromkeys(texts))
         self._nearest = nearest
         self._is_preprocessed = is_preprocessed
@@ -79,7 +78,7 @@ class Search:
         if not sure.issuperset(found) and self._may_be_hidden(word, texts):
             found = [each for each in found if each in sure]
         suggestions = [self._suggestion(each, each in sure, is_only_overload=overload is None) for each in found]
-        # If there is a definition, drop the prototypes that an #if may have skipped. Perhaps none was compiled.
+        # A prototype under an #if that cannot be repeated may never be compiled. Drop it if there is a definition.
         pairs = list(zip(found, suggestions, strict=True))
         kept = [item for each, item in pairs if item.is_definition or self._conditions(each) is not None]
         if len(kept) < len(suggestions) and any(item.is_definition for item in kept):
@@ -102,13 +101,13 @@ class Search:
         return self._has_scope_macro[text]
 
     def _may_be_hidden(self, word: str, texts: Sequence[bytes]) -> bool:
-        """Say whether a macro or a `using` could declare a function of this name. `texts` are those that have it."""
+        """Say whether a macro or a `using` could declare a function named `word`. `texts` all contain `word`."""
         if self._macros.directives(word) or any(word in scan.outline(text).unparsed_names for text in texts):
             return True
         return any(self._macros.may_paste(word, _words_of(text)) for text in self._nearest)
 
     def _conditions(self, found: Place) -> tuple[str, ...] | None:
-        """Return the #if lines that lead to a declaration, or None if they may have another value after the source."""
+        """Return the #if lines around a declaration, or None if they might evaluate differently in the glue."""
         text, declaration = found
         if declaration.certain:
             return ()
@@ -149,7 +148,7 @@ class Search:
         )
 
     def _repeatable(self, found: Place, parameter: DeclaredParameter, is_only_overload: bool) -> DeclaredParameter:
-        """Remove from a parameter whatever could mean something else after the source."""
+        """Remove from a parameter whatever could mean something else in the glue."""
         text, declaration = found
         other_names = {other.name for other in declaration.parameters}
 
@@ -161,14 +160,14 @@ class Search:
         is_macro = bool(parameter.name and self._macros.directives(parameter.name))
         may_change = self._macros.may_change(identifiers(type), text, declaration.span[0])
         needs_its_place = declaration.member or re.search(r"\b(auto|decltype)\b|\]\[\]", type)
-        # The type need not be compared if the name has no other overload.
+        # If the function is not overloaded, the test does not need the type, so a doubtful type can be dropped.
         if is_only_overload and (is_macro or may_change or needs_its_place):
             type = ""
         return DeclaredParameter(type, None if is_macro else parameter.name, parameter.has_default)
 
 
 def _with_template_defaults(suggestion: Suggestion, all_suggestions: Sequence[Suggestion]) -> Suggestion:
-    """Give a template's definition the default template arguments that only its prototype has."""
+    """Copy default template arguments from a template's prototype to its definition."""
     own = templates.parameters(suggestion.template_parameters)
     texts = tokens.split(suggestion.template_parameters)
     for other in all_suggestions:

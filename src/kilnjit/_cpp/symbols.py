@@ -32,7 +32,7 @@ def _is_defined_function(symbol: elf.ElfSymbol) -> bool:
 
 
 def split_function(text: str) -> tuple[str, str | None]:
-    """Return a demangled function's name, without a template's result type, and its parameter types."""
+    """Split a demangled function into its name and its parameter types. Drop the "void " before a template's name."""
     if not text.endswith(")"):
         return text, None
     opening = tokens.find_opening(text, len(text) - 1)
@@ -42,7 +42,7 @@ def split_function(text: str) -> tuple[str, str | None]:
 def hidden_functions(binary: Elf, source: Source, on_device: bool) -> list[Binding]:
     """Return a request for each function that the binary defines and that the glue has not bound."""
     functions = _unbound_kernels(binary) if on_device else _unscanned_host_functions(binary, source)
-    # A template instance is skipped, because it gets its own binary, unless it is the only kernel.
+    # Skip template instances, since each gets its own binary. Make an exception if this binary has only one kernel.
     is_only_kernel = on_device and len(kernels(binary)) == 1
     pattern = _QUALIFIED_NAME_OR_VARIANT if is_only_kernel else _QUALIFIED_NAME
     usable = [(name, types) for name, types in functions if re.fullmatch(pattern, name) and name != "main"]
@@ -74,7 +74,7 @@ def _unscanned_host_functions(binary: Elf, source: Source) -> list[tuple[str, st
 
 
 def without_names(binary: Elf, source: Source, request_count: int) -> set[int]:
-    """Return the indices of the requests that have parameters, but no confirmed declaration to name them."""
+    """Return the indices of the requests whose parameters have no names, for lack of a confirmed declaration."""
     by_name = GlueSymbols(binary)
     confirmed = confirmation.read(by_name)
     prefix = glue.symbol_prefix(source)
@@ -89,12 +89,11 @@ def without_names(binary: Elf, source: Source, request_count: int) -> set[int]:
 
 
 def entries(binary: Elf, on_device: bool) -> tuple[EntryPoint, ...]:
-    """Return the binary's entry points, sorted by name."""
     by_name = GlueSymbols(binary)
     confirmed = confirmation.read(by_name)
     found = []
     for tag in by_name.tags("kilnjit_label_"):
-        # An Ascend library that an earlier release built has its parameters' names in the label.
+        # Earlier releases also stored parameter names in the labels of Ascend libraries.
         name, overload, problem, *stored_names = by_name.parsed(f"kilnjit_label_{tag}")
         entry = EntryPoint(name, overload, f"kilnjit_entry_{tag}", None, problem, tag)
         if not entry.problem:
@@ -141,7 +140,7 @@ def _with_signature(
 def _default(
     by_name: GlueSymbols, confirmed: Sequence[Confirmed], position: int, on_device: bool
 ) -> signature.Default | None:
-    """Return a parameter's default, or None unless the glue evaluated it in every declaration that gives one."""
+    """Return a parameter's default, or None if the glue could not evaluate it for every declaration that has it."""
     text = confirmation.default_text(confirmed, position)
     names = [f"kilnjit_default_{item.tag}_{position + 1}" for item in confirmed if item.defaults[position]]
     if not text or not all(name in by_name for name in names):

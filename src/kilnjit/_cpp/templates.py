@@ -10,7 +10,7 @@ from kilnjit._cpp.tokens import split
 
 _INTEGER_WORDS = r"(?:(?:const|unsigned|signed|char|short|int|long|bool|(?:std::)?(?:u?int\d+|s?size|ptrdiff)_t)\b\s*)+"
 _IGNORED_QUALIFIERS = r"\b(volatile|__gm__)\b"
-# Matches "T*", "T[]" and "T* const __restrict__". It also takes a macro in capitals after the star.
+# Matches "T*", "T[]" and "T* const __restrict__". An upper-case macro may also follow the star.
 _POINTER = r"(?P<element>[^*&\[\]]+)(?:\[\w*\]|\*(?:\s*(?:const|restrict|__restrict(?:__)?|[A-Z_]+)\b)*)"
 _TENSOR_OR_SPAN = r"(?:const )?(?:\w+::)*(?:Tensor|span)<(?P<element>(?:[^,<>]|<[^<>]*>)+)(?:,.*)?>&?"
 _NAME = r"((?:::|\.|->)\s*)?\b([A-Za-z_]\w*)"  # Captures the "::" of a qualified name, and then the name.
@@ -63,7 +63,7 @@ def substitute(text: str, arguments: Mapping[str, str]) -> str:
 
 
 def array_type(text: str) -> ArrayType | None:
-    """Parse a parameter's type as an array. Return None if the text does not show one, as with a typedef."""
+    """Parse a parameter's type as an array. Return None if it does not look like an array, as with a typedef."""
     text = re.sub(_IGNORED_QUALIFIERS, "", text).strip()
     match = re.fullmatch(_TENSOR_OR_SPAN, text) or re.fullmatch(_POINTER, text)
     if not match:

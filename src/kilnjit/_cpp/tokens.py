@@ -1,6 +1,6 @@
 """The lexical part of every scan of C++: comments, literals, directives, tokens and brackets.
 
-The functions for brackets take a list of tokens, or a string whose characters are the tokens. Remove comments and
+The bracket functions take either a list of tokens or a string, where each character is a token. Remove comments and
 literals first, with `code_of` or `masked`.
 """
 
@@ -9,8 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Iterator, Sequence
 
-# An unclosed comment ends with the text, and an unclosed string with its line. If they failed to match, each one would
-# start another search to the end of the text.
+# An unclosed comment matches to the end of the text, and an unclosed string to the end of its line. If they did not
+# match, the regex would rescan the rest of the text at each one, which takes quadratic time.
 COMMENT_OR_LITERAL = re.compile(
     r"//[^\n]*"  # line comment
     r"|/\*.*?(?:\*/|\Z)"  # block comment
@@ -37,7 +37,7 @@ def code_of(source: bytes) -> str:
 
 
 def emptied_literals(source: bytes) -> list[str]:
-    """Return the literal behind each "" in `code_of(source)`."""
+    """Return the original text of each literal that `code_of(source)` replaced with ""."""
     return [match[0] for match in COMMENT_OR_LITERAL.finditer(_logical_lines(source)) if _placeholder(match) == '""']
 
 
@@ -47,7 +47,7 @@ def _logical_lines(source: bytes) -> str:
 
 
 def _placeholder(match: re.Match[str]) -> str:
-    """Numbers stay as they are, and so do the character literals that a scan cannot mistake for code."""
+    """Return the replacement for a match. Keep numbers, and character literals that cannot be mistaken for code."""
     text = match[0]
     if text[0].isdigit() or (text[0] == "'" and text[1] not in "{}()#;," and '"' not in text):
         return text
@@ -80,7 +80,7 @@ def find_closing(tokens: Sequence[str], opening: int) -> int:
         return _find_closing_angle(tokens, opening)
     depth = 1
     position = opening
-    while depth > 0:  # Jumping with `index` is many times faster than a look at each character of a function's body.
+    while depth > 0:  # `index` is many times faster than a Python loop over each character of a function's body.
         try:
             closing = tokens.index(_CLOSERS[opener], position + 1)
         except ValueError:
@@ -109,7 +109,7 @@ def find_opening(code: str, closing: int) -> int:
 
 
 def top_level(tokens: Sequence[str], start: int, openers: Container[str]) -> Iterator[int]:
-    """Yield each index from `start` on, but jump from each of `openers` to the token after its closing bracket."""
+    """Yield the indices from `start` on. After a bracket in `openers`, skip its contents and its closing bracket."""
     index = start
     while index < len(tokens):
         yield index

@@ -20,7 +20,7 @@ _FORMS = ("value", "const reference", "pointer", "tensor", "reference", "by addr
 _CATEGORIES = (
     "other void bool signed unsigned char float struct address complex unsigned_char object function quad".split()
 )
-# The number types of each dtype that are structs or compiler extensions.
+# The C++ names of each dtype, for number types that are structs or compiler extensions.
 _SPELLINGS = {
     "float16": "__half __half_raw _Float16 __fp16 half cutlass::half_t c10::Half",
     "bfloat16": "__nv_bfloat16 __nv_bfloat16_raw __bf16 cutlass::bfloat16_t c10::BFloat16",
@@ -37,19 +37,19 @@ _DTYPE_BY_NAME = {name: dtype for dtype, names in _SPELLINGS.items() for name in
 # Captures "float" in "std::complex<float>", "__complex__ float" and "float _Complex".
 _COMPLEX = r"(?:(?:cuda::)?std|thrust|cutlass|c10)::complex<(.+)>|(?:__complex__|_Complex) (.+)|(.+) _Complex"
 _COMPLEX_OF = {"float": "complex64", "double": "complex128", "float16": "complex32"}
-# These classes keep addresses or other invariants in their bytes, whether or not they have a destructor.
-# The pattern matches all of std:: but the plain types that it lists, and also torch's views.
+# Classes that cannot be built from raw bytes, because they hold pointers or have other invariants, even if they have no
+# destructor. The pattern matches torch's views, and everything in std:: except the plain types listed.
 _LIBRARY_CLASS = (
     r"(cuda::)?std::(?!(array|pair|tuple|complex|atomic|byte|bitset|optional|chrono|integral_constant|barrier|latch"
     r"|counting_semaphore)\b).*|c10::(ArrayRef|basic_string_view|HeaderOnlyArrayRef)<.*|at::TensorAccessor<.*"
 )
 # CUDA's packed pairs have copy constructors, but those only copy the bytes.
 _PACKED = ("__half2", "__nv_bfloat162")
-# The dtypes that have another name as the element of a pointer or a tensor.
+# Dtypes to rename when they are the element type of a pointer or a tensor.
 _AS_ELEMENT = {"other": "struct", "quad": "object", "unsigned_char": "char"}
 _ELEMENT_KINDS = ("integer", "real", "complex", "record", "pointer", "encoded")
-# Matches the template arguments that NVIDIA's compilers spell out in the name of a string or a vector, and the
-# extent of a span whose size is not fixed.
+# Matches default template arguments that clutter a type's name: the traits and allocators that NVIDIA's compilers spell
+# out for strings and vectors, and a span's dynamic extent.
 _DEFAULT_TEMPLATE_ARGUMENTS = r", std::(char_traits|allocator)<[^<>]*>|, 18446744073709551615U?L?"
 _UNSUPPORTED_BY_VALUE = ("other", "address", "object", "function", "quad")
 _INLINE_NAMESPACE = r"::__\d+(?=::)|::__cxx11|::THRUST_\w+_NS"  # Matches "::__1" in "std::__1::complex".
@@ -74,7 +74,7 @@ _PLAIN_NAMES = {
 
 
 class Record(NamedTuple):
-    """What the compiler says of one type. For a pointer or a tensor, it describes the element."""
+    """The compiler's description of one type. For a pointer or a tensor, the fields describe the element type."""
 
     form: str
     category: str
@@ -84,7 +84,7 @@ class Record(NamedTuple):
     const: bool = False
     rank: int = 0
     is_c: bool = False  # If true, `name` is the whole type as it was written.
-    extent: int = 0  # For a pointer to an array, this is the number of its innermost elements.
+    extent: int = 0  # For a pointer to an array: the array's total number of elements, over all dimensions.
 
 
 def read_table(table: bytes, spellings: Sequence[str] = ()) -> list[Type]:
@@ -99,7 +99,7 @@ def read_table(table: bytes, spellings: Sequence[str] = ()) -> list[Type]:
 
 
 def read_type(record: bytes) -> Type:
-    """Return the type of a parameter that has a record of its own."""
+    """Return the type described by a single record that is stored outside a table."""
     return type_of(_read_record(struct.unpack(_RECORD, record)))
 
 
@@ -134,7 +134,7 @@ def _with_elements(record: Record, following: Iterator[Record], written: str = "
         return elements[0]._replace(kind="span", text=text)
     can_pass = all(element.kind in _ELEMENT_KINDS and element.dtype != "library_class" for element in elements)
     kind = "encoded" if can_pass else "unsupported"
-    # A class can be passed as raw bytes only if it owns nothing. The size 0 forbids that.
+    # A class can be passed as raw bytes only if it owns no resources. Otherwise, report size 0 to forbid raw bytes.
     size = record.size if record.category == "struct" else 0
     text = f"const {text}&" if record.const else text
     return Type(kind, text, record.form, size, ADDRESS_SIZE, const=True, elements=elements)
@@ -143,7 +143,7 @@ def _with_elements(record: Record, following: Iterator[Record], written: str = "
 def type_of(record: Record, written: str = "") -> Type:
     """Return the type that a record describes. `written` is its spelling in the source, if that is known."""
     form, category, name, size, align, const, rank, is_c, extent = record
-    # A name from C may be a typedef, so it is trusted only if the category is unknown.
+    # A name from C may be a typedef, so trust the name only if the category is unknown.
     trusted_name = "" if is_c and category != "other" else name
     dtype = _dtype(category, trusted_name, size, written)
     if is_c:  # C gives the whole type, as it was written.
@@ -194,13 +194,13 @@ def type_of(record: Record, written: str = "") -> Type:
 
 
 def clean_name(name: str) -> str:
-    """Return a type's name in one spelling, whichever compiler wrote it."""
+    """Normalise a type's name, so that every compiler's spelling gives the same result."""
     name = re.sub(_INLINE_NAMESPACE, "", name)
     return _PLAIN_NAMES.get(name, name).replace(" *", "*").replace(" >", ">")
 
 
 def _dtype(category: str, name: str, size: int, written: str) -> str:
-    """Return a type's dtype. Its name counts only if the category and size that the compiler reports agree with it."""
+    """Return a type's dtype. Trust `name` only if it is consistent with the compiler's category and size."""
     is_users_half = name == "half" and category != "other"  # Only Ascend's compiler has a built-in `half`.
     named = _DTYPE_BY_NAME.get(name)
     if named and DTYPE_SIZES[named] == size and not is_users_half:
@@ -228,7 +228,6 @@ def _dtype(category: str, name: str, size: int, written: str) -> str:
 
 
 def _as_result(type: Type) -> Type:
-    """Adjust a type's kind for use as a result."""
     if type.text in ("cudaError", "cudaError_enum"):
         return type._replace(kind="status", text="CUresult" if type.text == "cudaError_enum" else "cudaError_t")
     if type.kind == "pointer" and type.dtype == "char" and type.const:

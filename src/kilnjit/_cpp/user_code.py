@@ -1,4 +1,4 @@
-"""Holds the user's own text in a build, as opposed to the system's and the toolchain's headers."""
+"""Gives access to the user's own code in a build, excluding system and toolchain headers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class UserCode(NamedTuple):
-    """A build's sources, and the headers that it read in the user's folders.
+    """A build's sources, and the headers that the compiler read from the user's folders.
 
     Two instances that compare equal have the same content, so an instance can be the key of a cached function.
     """

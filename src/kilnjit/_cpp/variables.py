@@ -16,11 +16,11 @@ from kilnjit._system import elf
 from kilnjit._system.elf import Elf
 from kilnjit._system.hashing import digest
 
-_FEW_WORDS = 32  # With at most this many words, it is quickest to search for them one by one.
+_FEW_WORDS = 32  # Up to this many words, a separate search for each is faster than scanning all words.
 _MAX_DECLARATION_BYTES = 200  # How far before a variable's name to look for its specifiers.
 # Matches .data, .bss, their thread-local forms and the device's variables, but not .data.rel.ro.
 _WRITABLE_SECTION = re.compile(r"\.[tl]?(data|bss)(?!\.rel\.ro)|\.nv\.(global|constant3)")
-# The names of what the glue, the compiler and the linker define.
+# Matches the symbols that the glue, the compiler and the linker generate.
 _GENERATED = re.compile(
     r"kilnjit_|\$(?!_\d)|DW\.ref|completed\.\d|_GLOBAL_|_TMC|_DYNAMIC$|_edata$|_end$|.*::__(f|ref)$|fatbinData"
     r"|libcudart_|cudart(::|Error)|(set|cpy)_kernel\d\d$"
@@ -53,7 +53,7 @@ def of(binary: Elf, texts: UserCode) -> tuple[Variable, ...]:
 
 
 def symbols_in(binary: Elf) -> Iterator[elf.ElfSymbol]:
-    """Yield the variables in the binary's writable sections, apart from those that are known not to be the user's."""
+    """Yield the variables in the binary's writable sections, except known library and generated variables."""
     for symbol in binary.symbols:
         if is_writable(symbol) and may_be_users(readable(symbol.name), _is_on_device(symbol)):
             yield symbol
@@ -87,7 +87,7 @@ def may_be_users(variable: str, on_device: bool) -> bool:
 # Cached, because every variant of a source gives the same result, and reading CUTLASS is slow.
 @functools.lru_cache(maxsize=8)
 def _classify_variables(found: tuple[_DataSymbol, ...], texts: UserCode) -> tuple[Variable, ...]:
-    """Decide from the user's text which of these variables are writable state of the user's."""
+    """Decide from the user's text which variables are the user's own mutable state."""
     identifiers = {item.name: _identifier(item.name) for item in found}
     wanted = set(identifiers.values())
     mentioned: set[bytes] = set()
@@ -117,7 +117,7 @@ def _identifier(variable: str) -> bytes:
 
 
 def _possible_declarations(words: Set[bytes], text: bytes) -> Iterator[re.Match[bytes]]:
-    """Yield each place where one of these words is followed by a character that may follow a declared name."""
+    """Yield each occurrence of one of `words` that could be a declaration, judging by the next character."""
     patterns = [re.escape(word) for word in words if word in text] if len(words) <= _FEW_WORDS else [rb"\b\w+"]
     for pattern in patterns:
         for match in re.finditer(rb"(%s)(?=\s*[\[=;,{(])" % pattern, text):

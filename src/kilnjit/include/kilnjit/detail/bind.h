@@ -1,8 +1,9 @@
-// Makes the compiler describe a function's type in a constant table, which _cpp/type_table.py reads from the
-// binary. It also gives each host function a thunk, and all thunks have the same calling convention.
+// Makes the compiler describe a function's type in a constant table, which _cpp/type_table.py reads from the binary.
+// Also wraps each host function in a *thunk*, so that the call core (kilnjit's native caller) can call all host
+// functions through one signature.
 //
-// It includes no other header, because every compile pays for it. Its names start with kj so that they cannot clash
-// with the user's -D macros, such as T, N and size.
+// This header includes no others, to keep every compile fast. Its names start with kj so that they cannot clash with
+// the user's -D macros, such as T, N and size.
 #pragma once
 
 #if __cplusplus < 201402L
@@ -28,7 +29,7 @@ struct Tensor;
 
 namespace kilnjit_bind {
 
-// The order of both lists is repeated in _cpp/type_table.py and bind_c.h.
+// _cpp/type_table.py and bind_c.h depend on the order of both enums.
 enum KjForm {
   kj_value,
   kj_const_reference,
@@ -54,9 +55,9 @@ enum KjCategory {
   kj_address,
   kj_complex,        // Only C reports this. In C++, a complex type is recognised by its name.
   kj_unsigned_char,  // Plain char, on a platform where that is unsigned.
-  kj_object,         // A class that owns something or has virtual functions. No array can hold one.
+  kj_object,         // A class that owns resources or has virtual functions. Python arrays cannot hold it.
   kj_function,
-  kj_quad  // A 128-bit float, which no array has as its dtype.
+  kj_quad  // A 128-bit float, for which Python arrays have no dtype.
 };
 
 struct KjRecord {
@@ -64,12 +65,12 @@ struct KjRecord {
   // For a pointer or a tensor, these describe the element. They are 0 for an incomplete type.
   unsigned kj_size, kj_align;
   char kj_name[112];
-  unsigned kj_extent;  // For a pointer to an array, this is the number of its innermost elements.
+  unsigned kj_extent;  // For a pointer to an array: the array's total number of elements, over all dimensions.
 };
 
 template <int KjCount>
 struct KjTable {
-  // The result comes first, and the parameters follow. A container's record is followed by those of its elements.
+  // The result comes first, and the parameters follow. A container's record is followed by its elements' records.
   KjRecord kj_records[KjCount];
 };
 
@@ -89,11 +90,11 @@ struct KjLayout {
 template <class KjT>
 struct KjLayout<KjT, decltype(void(sizeof(KjT)))> {
   static constexpr unsigned kj_size = sizeof(KjT), kj_align = alignof(KjT);
-  // A destructor alone does not show that a class owns anything. A member such as std::vector also gives it a
-  // non-trivial assignment.
+  // A class owns resources if both its destructor and its assignment are non-trivial, as with a std::vector member. A
+  // destructor alone is not enough evidence.
   static constexpr bool kj_owns = !KILNJIT_TRIVIALLY_DESTROYED(KjT) && !__is_trivially_assignable(KjT&, const KjT&);
   static constexpr bool kj_is_object = kj_owns || __is_polymorphic(KjT);
-#ifdef KILNJIT_KERNELS  // A launch copies a struct's bytes, and the kernel never destroys it.
+#ifdef KILNJIT_KERNELS  // A destructor is harmless here: a launch copies the bytes, and never destroys the copy.
   static constexpr bool kj_is_data = !kj_is_object;
 #else
   static constexpr bool kj_is_data = KILNJIT_TRIVIALLY_DESTROYED(KjT) && !kj_is_object;
@@ -160,7 +161,7 @@ KILNJIT_KIND(__float128, kj_quad);
 #endif
 #undef KILNJIT_KIND
 
-// The name lets Python recognise __half, c10::BFloat16 and the like without declaring them here.
+// Stores KjT's name in the record. Python recognises types like __half by name, so they need no declarations here.
 template <class KjT>
 KILNJIT_CONSTEXPR KjRecord kj_named(KjRecord kj_record) {
   const char* kj_text = __PRETTY_FUNCTION__;  // This text ends in "[with KjT = float]", for example.
@@ -172,7 +173,7 @@ KILNJIT_CONSTEXPR KjRecord kj_named(KjRecord kj_record) {
   return kj_record;
 }
 
-// KjElement describes an element type. KjUnqualified first strips its qualifiers, and KjPointee its array bounds too.
+// KjElement builds a type's record. KjUnqualified strips const and volatile first. KjPointee also strips array bounds.
 template <class KjT, bool KjConst = false>
 struct KjElement {
   using kj_type = KjT;
@@ -210,8 +211,8 @@ struct KjPointee<KjT[KjCount]> : KjPointee<KjT> {
 };
 
 // A KjParameter says how a parameter or a result is passed between the call core and C++.
-// - kj_passable says whether it can.
-// - kj_append adds its kj_count records to a table.
+// - kj_passable says whether the type can be passed at all.
+// - kj_append adds the type's records to a table, and kj_count is their number.
 // - kj_load turns what the call core has packed into an argument, and kj_save packs a result.
 template <class KjStored, class KjDescribed, int KjHow, int KjRank = 0>
 struct KjCopied {
@@ -298,7 +299,7 @@ KILNJIT_CONSTEXPR auto kj_table(KjResult (*)(KjArgs...)) {
   (void)kj_ends;
   return kj_made;
 }
-// A variable, a member or a function with C's "..." gets a table that is too short to hold a record.
+// Fallback for a variable, a class member or a C-style variadic function: a table too short to hold any record.
 KILNJIT_CONSTEXPR char kj_table(...) { return 1; }
 
 template <class KjA, class KjB>
@@ -319,8 +320,8 @@ struct KjArraySize<KjT[KjCount]> {
   static constexpr unsigned long long kj_bytes = sizeof(KjT[KjCount]);
 };
 
-// The result of testing a declaration that the scan has suggested. KjWritten are its parameter types before arrays
-// decay. _cpp/confirmation.py reads it.
+// Says whether a declaration found by the source scan matches the bound function. _cpp/confirmation.py reads this
+// result. KjWritten are the declaration's parameter types, before arrays decay to pointers.
 template <bool KjFits, class... KjWritten>
 struct KjVerdict {
   static constexpr bool kj_fits = KjFits;
@@ -354,7 +355,7 @@ struct KjCountTo<0, KjIndex...> {
   using kj_type = KjIndices<KjIndex...>;
 };
 
-// Copies a returned string if it may point into a container argument, which is destroyed before Python reads it.
+// Copies a returned C string if it may point into a container argument, which dies before Python reads the string.
 template <class KjResult, bool KjHasContainer>
 struct KjKeeper {
   static void kj_keep(void*) {}
@@ -375,7 +376,7 @@ template <bool KjPassable, class KjEntry, class KjSequence, class KjResult, clas
 struct KjCaller {
   static constexpr KjThunk kj_thunk() { return nullptr; }
 };
-// The result may be a view of a temporary argument, so it is saved in the same statement as the call.
+// The result may be a view of a temporary argument, so save the result in the same statement as the call.
 template <class KjEntry, int... KjIndex, class KjResult, class... KjArgs>
 struct KjCaller<true, KjEntry, KjIndices<KjIndex...>, KjResult, KjArgs...> {
   static void kj_call(void** kj_args, void* kj_result) {
@@ -412,7 +413,7 @@ constexpr KjThunk kj_thunk(...) {
 
 #define KILNJIT_EXPORT __device__
 
-// The pointer's relocation gives the kernel's mangled name, under nvcc and NVRTC alike.
+// Python finds the kernel's mangled name from the relocation of kilnjit_entry_*. This works for both nvcc and NVRTC.
 #define KILNJIT_BIND_AS(id, type, ...)                                                     \
   extern "C" {                                                                             \
   __device__ auto kilnjit_table_##id = kilnjit_bind::kj_table(static_cast<type>(nullptr)); \
@@ -426,7 +427,7 @@ constexpr KjThunk kj_thunk(...) {
 
 #define KILNJIT_EXPORT __attribute__((visibility("default"), used))
 
-// Makes nvcc and bisheng reject a device function, which they check only in a call by name. The call never runs.
+// nvcc and Ascend's bisheng reject a device function only in a direct call, so add a direct call that never runs.
 #if defined(__CUDACC__) || defined(__CCE__)
 #define KILNJIT_MUST_BE_FOR_HOST(...) \
   if (false) (void)(__VA_ARGS__)
@@ -479,7 +480,7 @@ constexpr KjThunk kj_thunk(...) {
   KILNJIT_EXPORT kilnjit_outcome_##id kilnjit_verdict_##id = kilnjit_outcome_##id::kj_make(is_same_function); \
   }
 
-// Puts text into the binary, such as a label, which records what Python asked for.
+// Stores a string in the binary for Python to read back, such as the name under which a function was requested.
 #define KILNJIT_TEXT(name, text)               \
   extern "C" {                                 \
   KILNJIT_EXPORT char kilnjit_##name[] = text; \

@@ -20,7 +20,7 @@ struct kilnjit_record {
 #define KILNJIT_HAS_BUILTIN(name) 1
 #endif
 
-/* Gives an expression of the type. It is never evaluated, so the address is arbitrary. */
+/* Expands to an expression of type `type`. The expression is never evaluated, so the address is arbitrary. */
 #define KILNJIT_VALUE(type) (*(type*)16)
 /* The comma operator turns an array into a pointer, as a parameter list does. It also drops qualifiers. */
 #define KILNJIT_DECAY(...) __typeof__(((void)0, *(__typeof__(__VA_ARGS__)*)16))
@@ -46,27 +46,27 @@ struct kilnjit_record {
 #define KILNJIT_QUAD(each)
 #endif
 
-/* Gives the cases of a _Generic for a type and for the pointers to it. */
+/* Expands to the _Generic cases for `type` and for pointers to `type`. */
 #define KILNJIT_ON(type, answer) \
   type:                          \
   answer, type* : answer, const type* : answer, volatile type* : answer, const volatile type* : answer,
 #define KILNJIT_SIZE_ON(type, category) KILNJIT_ON(type, sizeof(type))
 #define KILNJIT_ALIGN_ON(type, category) KILNJIT_ON(type, __alignof__(type))
 
-/* __builtin_classify_type gives 5 for a pointer, 12 for a struct and 13 for a union. */
+/* __builtin_classify_type returns 5 for a pointer, 12 for a struct and 13 for a union. */
 #define KILNJIT_CLASS(type) __builtin_classify_type(KILNJIT_VALUE(type))
 #define KILNJIT_IS_POINTER(type) (KILNJIT_CLASS(type) == 5)
 #define KILNJIT_IS_STRUCT(type) (KILNJIT_CLASS(type) == 12 || KILNJIT_CLASS(type) == 13)
 #define KILNJIT_AS_POINTER(type) __builtin_choose_expr(KILNJIT_IS_POINTER(type), KILNJIT_VALUE(type), (void*)16)
 
-/* A pointer and its target declare the same parameter only if the target is a function. */
+/* Detects function pointers: `void(T)` and `void(T*)` are the same type only if T is a function type. */
 #define KILNJIT_TARGET(type)                                                                                   \
   __typeof__(*__builtin_choose_expr(__builtin_types_compatible_p(__typeof__(*KILNJIT_AS_POINTER(type)), void), \
                                     (char*)16, KILNJIT_AS_POINTER(type)))
 #define KILNJIT_IS_FUNCTION_POINTER(type) \
   (KILNJIT_IS_POINTER(type) && __builtin_types_compatible_p(void(KILNJIT_TARGET(type)), void(type)))
 
-/* Initialises a kilnjit_record. `pointee` is the category, the size and the alignment of a target that is no number. */
+/* Initialises a kilnjit_record. The `pointee_*` arguments apply only to a pointer whose target is not a number. */
 #define KILNJIT_RECORD_WITH(type, is_void, text, extent, pointee_category, pointee_size, pointee_align)                \
   {                                                                                                                    \
     KILNJIT_IS_POINTER(type) ? 2 : 0,                                                                                  \
@@ -84,7 +84,7 @@ struct kilnjit_record {
   }
 #define KILNJIT_RECORD(type, is_void, text) KILNJIT_RECORD_WITH(type, is_void, text, 0, 7, 0, 0)
 
-/* An array is the only type that decays to a pointer to something other than itself. */
+/* Only arrays and functions decay to pointers. A function type T decays to T*, and an array type does not. */
 #define KILNJIT_IS_ARRAY(type)                                                     \
   (!__builtin_types_compatible_p(type, KILNJIT_DECAY(type)) && KILNJIT_IS_POINTER(type) && \
    !__builtin_types_compatible_p(type*, KILNJIT_DECAY(type)))
@@ -95,7 +95,7 @@ struct kilnjit_record {
   typedef __typeof__(__builtin_choose_expr(KILNJIT_IS_ARRAY(result##_target), *(KILNJIT_DECAY(result##_target)*)16, \
                                            KILNJIT_VALUE(type))) result;
 
-/* Gives a parameter a record that also describes what it points to, which must be a complete type. */
+/* Exports a record that describes what a pointer parameter points to. The target must be a complete type. */
 #define KILNJIT_MEASURE(id, type, text)                                                                      \
   KILNJIT_FLATTEN(type, kilnjit_flat1_##id)                                                                  \
   KILNJIT_FLATTEN(kilnjit_flat1_##id, kilnjit_flat2_##id)                                                    \
@@ -109,8 +109,8 @@ struct kilnjit_record {
       KILNJIT_IS_POINTER(kilnjit_element_##id) && !KILNJIT_IS_ARRAY(kilnjit_element_##id) ? 8 : 7,           \
       sizeof(kilnjit_element_##id), __alignof__(kilnjit_element_##id));
 
-/* Defines `type`_size as the bytes of an array, and as 0 for any other type. An array of unknown bound is compatible
-   with arrays of every length. */
+/* Defines `type`_size as an array's size in bytes, or as 0 for any other type. An array of unknown bound also gets 0,
+   and is detected by being compatible with arrays of both length 1 and length 2. */
 #define KILNJIT_SIZE_IF_ARRAY(type)                                                                                  \
   typedef __typeof__(*__builtin_choose_expr(KILNJIT_IS_ARRAY(type), (type*)16, (char(*)[])16)) type##_array;         \
   typedef __typeof__((*(type##_array*)16)[0]) type##_element;                                                        \
@@ -118,16 +118,16 @@ struct kilnjit_record {
                                                 __builtin_types_compatible_p(type##_array, type##_element[2]),       \
                                             (char(*)[0])16, (type##_array*)16)) type##_bounded;                      \
   enum { type##_size = sizeof(type##_bounded) };
-/* Gives the bytes of an array parameter whose first bound has been taken out of its type. */
+/* Expands to an array parameter's size in bytes. The first bound is missing from `type`, and is passed separately. */
 #define KILNJIT_SIZE_WITH_BOUND(type, ...) \
   (__builtin_constant_p(__VA_ARGS__) ? (__VA_ARGS__) * sizeof((*(type*)16)[0]) : 0)
 
-/* Tests a declaration that the scan has suggested. The result has the layout of KjVerdict in bind.h. */
+/* Tests whether a declaration found by the source scan matches the function. See KjVerdict in bind.h. */
 #define KILNJIT_TEST(id, function, name, types, ...)           \
   KILNJIT_EXPORT unsigned long long kilnjit_verdict_##id[] = { \
       __builtin_types_compatible_p(__typeof__(name), kilnjit_returned_##function types), __VA_ARGS__};
 
-/* `types` and `args` are lists in parentheses, and the expressions in `args` read kj_args.
+/* Binds one function. `types` and `args` are lists in parentheses, and the expressions in `args` read kj_args.
    The remaining arguments are the parameters' records. */
 #define KILNJIT_BIND(id, name, result_text, types, args, ...)                                             \
   extern void** kj_args;                                                                                  \

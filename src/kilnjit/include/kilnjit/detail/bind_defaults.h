@@ -17,15 +17,15 @@ KILNJIT_CONSTEXPR KjNth<KjIndex, KjResult, KjArgs...> kj_nth_of(KjResult (*)(KjA
   return {};
 }
 
-// The result has the index 0, and the parameters follow.
+// The type of a function's result (index 0) or of one of its parameters (index 1 and up).
 template <int KjIndex, class KjFunction>
 using KjTypeAt = typename decltype(kj_nth_of<KjIndex>(KjFunction()))::kj_type;
 
-// A default is evaluated as the type that the call core stores, so that no reference is bound to a temporary.
+// The type that a default is evaluated as. For `const int&` this is `int`, so that no reference binds to a temporary.
 template <int KjIndex, class KjFunction>
 using KjStoredAt = typename KjParameter<KjTypeAt<KjIndex, KjFunction>>::kj_stored;
 
-// A reference to a const object could be bound to a temporary, which would be gone before the call.
+// False for a const reference, whose default could be a temporary that is destroyed before the call.
 template <class KjT>
 struct KjOutlivesDefault {
   static constexpr bool kj_yes = true;
@@ -41,7 +41,7 @@ struct KjOutlivesDefault<const KjT&> {
   static_assert(::kilnjit_outcome_##id::kj_fits, "it belongs to another overload"); \
   static_assert(::kilnjit_bind::KjOutlivesDefault<KjStored>::kj_yes, "it may be a temporary object")
 
-// A kernel's default is a constant, which Python reads from the binary. A host function's is evaluated by a thunk.
+// A kernel's default is a constant, which Python reads from the binary. For a host function, a thunk computes it.
 #ifdef KILNJIT_KERNELS
 
 #define KILNJIT_DEFAULT_IS(...) static constexpr KjStored kj_default = __VA_ARGS__

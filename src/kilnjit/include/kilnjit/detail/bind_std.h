@@ -4,9 +4,9 @@
 // - A number, a pointer or a plain struct is its own bytes.
 // - A string, a vector or an optional is a count of 8 bytes, and then that many elements.
 // - A pair or a tuple is its elements, one after another.
-// The whole value starts with one more byte. If that is 1, the rest is instead the bytes of the C++ object itself.
+// A flag byte precedes the whole value. If the flag is 1, the C++ object's raw bytes follow instead of this format.
 //
-// The containers are recognised by their names, so that no unit pays for a header that its source does not include.
+// The containers are recognised by name, so that this file need not include their headers, which are slow to compile.
 #pragma once
 
 #pragma push_macro("data")
@@ -24,7 +24,7 @@ namespace kilnjit_bind {
 
 using KjSize = decltype(sizeof(0));
 
-// Says whether a __PRETTY_FUNCTION__ such as "... [with KjTemplate = std::__cxx11::basic_string]" has this name.
+// Says whether a __PRETTY_FUNCTION__ such as "... [with KjTemplate = std::__cxx11::basic_string]" names std::kj_name.
 constexpr bool kj_names_std(const char* kj_text, const char* kj_name) {
   while (*kj_text != '=') ++kj_text;
   for (const char* kj_prefix = "= std::"; *kj_prefix; ++kj_prefix, ++kj_text) {
@@ -55,7 +55,7 @@ constexpr bool kj_is_span() {
   return kj_names_std(__PRETTY_FUNCTION__, "span");
 }
 
-// A value is written twice: first without a buffer, to measure it.
+// Serialises a value in two passes. The first pass has no buffer, and only measures the size.
 struct KjWriter {
   char* kj_buffer;
   KjSize kj_size;
@@ -66,7 +66,7 @@ struct KjWriter {
   }
 };
 
-// A KjCodec has kj_passable, kj_count and kj_append as a KjParameter does. The primary template is for plain types.
+// Reads and writes a type in the format above. See also KjParameter in bind.h. The primary template is for plain types.
 template <class KjT, class = void>
 struct KjCodec : KjParameter<KjT> {
   static constexpr bool kj_passable = KjLayout<KjT>::kj_plain;
@@ -90,7 +90,7 @@ struct KjCodec<KjT&> : KjReference<KjT> {};
 template <class KjT>
 struct KjCodec<KjT&&> : KjReference<KjT> {};
 
-// A container's record has the number of its element types as its rank.
+// In a container's record, kj_rank holds the number of element types.
 template <class KjT, int KjHow, class... KjElements>
 struct KjContainer {
   static constexpr bool kj_passable = kj_sum<!KjCodec<KjElements>::kj_passable...>() == 0;
@@ -193,7 +193,7 @@ struct KjValue<KjTemplate<KjArgs...>, KjHow, typename KjIf<KjFormOf<KjTemplate>:
     const bool kj_is_the_object = *kj_bytes++;
     return kj_is_the_object ? KjCodec<kj_stored, int>::kj_read(kj_bytes) : kj_codec::kj_read(kj_bytes);
   }
-  // The call core frees the buffer.
+  // kilnjit's native core frees the buffer after reading it.
   static void kj_save(void* kj_packed, const kj_stored& kj_result) {
     KjWriter kj_measured = {nullptr, 1};
     kj_codec::kj_write(kj_measured, kj_result);
@@ -205,7 +205,7 @@ struct KjValue<KjTemplate<KjArgs...>, KjHow, typename KjIf<KjFormOf<KjTemplate>:
 template <template <class...> class KjTemplate, class... KjArgs, int KjHow>
 struct KjValue<const KjTemplate<KjArgs...>, KjHow> : KjValue<KjTemplate<KjArgs...>, KjHow> {};
 
-// The record describes the span itself, and a pointer to its elements follows.
+// A span has two records: one for the span itself, and one for a pointer to its elements.
 template <class KjItem, KjSize KjExtent>
 struct KjSpanned {
   using kj_pointer = KjItem (*)[KjExtent];

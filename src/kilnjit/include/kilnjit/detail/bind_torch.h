@@ -1,4 +1,4 @@
-// Binds a function that takes torch's own types. Its entry point takes no arguments, and returns a pybind11 function.
+// Binds a function that takes torch's own types. The entry point takes no arguments, and returns a pybind11 wrapper.
 #pragma once
 
 #include <torch/csrc/Exceptions.h>

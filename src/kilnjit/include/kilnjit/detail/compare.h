@@ -1,4 +1,4 @@
-// Compares two runs of elements. The call core uses it for replays, and an exported program has a copy.
+// Compares two buffers element by element, to check a replayed call. Used by the native core and by exported programs.
 #pragma once
 
 #include <cmath>
@@ -9,7 +9,7 @@
 namespace kilnjit {
 
 struct Mismatch {
-  uint64_t count = 0;  // How many elements differ. The other members describe the first of them.
+  uint64_t count = 0;  // How many elements differ. The other members describe the first mismatch.
   uint64_t first = 0;  // An offset in bytes.
   double expected = 0;
   double actual = 0;
@@ -27,8 +27,8 @@ class Decoder {
     is_float = is_complex || contains(dtype, "float");
     is_signed_ = starts_with(dtype, "int");
 
-    // A name such as "float8_e4m3fnuz" gives the mantissa's bits after "m". "fn" means that there is no infinity, and
-    // "uz" that there is no negative zero.
+    // A name such as "float8_e4m3fnuz" has the number of mantissa bits after "m". "fn" means no infinity, and
+    // "uz" means no negative zero.
     const size_t mantissa_digit = std::strlen("float8_e4m");
     if (starts_with(dtype, "float8_") && mantissa_digit < dtype.size()) mantissa_bits_ = dtype[mantissa_digit] - '0';
     if (dtype == "bfloat16") mantissa_bits_ = 7;
@@ -66,7 +66,6 @@ class Decoder {
     return static_cast<double>(static_cast<int64_t>(bits << unused_bits) >> unused_bits);
   }
 
-  // Decodes a float of 8 or 16 bits.
   double read_small_float(int bits) const {
     // float8_e8m0fnu has only an exponent.
     if (mantissa_bits_ == 0) return bits == 255 ? NAN : std::ldexp(1.0, bits - 127);
@@ -74,7 +73,7 @@ class Decoder {
     const int sign_bit = 1 << (8 * size - 1);
     const int max_magnitude = sign_bit - 1;
     const int magnitude = bits & max_magnitude;
-    // A format without infinities has a single NaN: either in the place of negative zero, or the largest magnitude.
+    // A format without infinities has a single NaN: encoded as either negative zero or the largest magnitude.
     if (!has_negative_zero_) {
       if (bits == sign_bit) return NAN;
     } else if (!has_infinity_ && magnitude == max_magnitude) {
@@ -96,7 +95,7 @@ class Decoder {
     return bits & sign_bit ? -value : value;
   }
 
-  int mantissa_bits_ = 10;  // Only floats of 8 or 16 bits use this. The default is that of float16.
+  int mantissa_bits_ = 10;  // Only floats of 8 or 16 bits use this. The default suits float16.
   bool is_signed_;
   bool has_infinity_;
   bool has_negative_zero_;

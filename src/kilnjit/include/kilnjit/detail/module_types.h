@@ -1,7 +1,7 @@
-// Stands in for torch's headers in a source of load_inline that only declares functions.
+// Replaces torch's headers when a load_inline source contains only function declarations.
 //
-// It declares the types that module.h can convert, so the functions get their usual symbols. A source that needs more
-// fails to compile, and is then built with torch's real headers.
+// This file forward-declares the types that module.h can convert, which is enough to give the functions their usual
+// mangled names. A source that needs anything more fails to compile, and is then built with torch's real headers.
 #pragma once
 
 #include <cstddef>

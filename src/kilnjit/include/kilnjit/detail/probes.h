@@ -1,4 +1,4 @@
-// Shows which of a struct's fields have initialisers, and whether those use other fields.
+// Compile-time probes for which of a struct's fields have initialisers, and whether an initialiser uses other fields.
 // _cpp/initializers.py generates the lines that use these macros, and reads their results.
 #pragma once
 
@@ -54,7 +54,7 @@ struct KjSeeded<KjT*, KjSeed, false> {
   static KILNJIT_CONSTEXPR KjT* kj_get() { return nullptr; }
 };
 
-// Converts to any number, enum or pointer. In a braced list, it initialises the next such field at any depth.
+// Converts to any number, enum or pointer. In a braced list, it initialises the next scalar field, however nested.
 template <int KjSeed, int = 0>
 struct KjScalar {
   template <class KjT, KjOnlyIf<!KjIsClass<KjT>::kj_yes> = 0, class = decltype(static_cast<KjT>(0))>
@@ -63,7 +63,7 @@ struct KjScalar {
   }
 };
 
-// Makes a class from as many scalars as it accepts, and at most one for each KjIndex.
+// Brace-initialises KjT with as many scalars as KjT accepts, up to one per KjIndex.
 template <class KjT, int KjSeed, int... KjIndex>
 struct KjFilled {
   static KILNJIT_CONSTEXPR KjT kj_get(long) { return KjT{}; }
@@ -92,7 +92,7 @@ struct KjAny {
 
 }  // namespace kilnjit_bind
 
-// Names the type of a field or an element. A private one gets a type that has no fields.
+// Defines kilnjit_struct_<id> as the type of a field or an array element. Falls back to char for a private field.
 #define KILNJIT_MEMBER_TYPE(id, parent, access)                                                              \
   template <class KjT>                                                                                       \
   auto kilnjit_member_##id(KjT* kj_object, int)->kilnjit_bind::KjBare<decltype(((*kj_object)access))>;       \
@@ -101,7 +101,7 @@ struct KjAny {
   using kilnjit_struct_##id =                                                                                \
       decltype(kilnjit_member_##id(static_cast<kilnjit_struct_##parent*>(nullptr), 0))::kj_type;
 
-// Stores the object that has these initialisers, if it is a constant.
+// Brace-initialises the struct with the given arguments, and stores the object in the binary if it is a constant.
 #define KILNJIT_MAKE(id, name, ...)                                                                          \
   template <class KjT, int = (void(KjT{__VA_ARGS__}), 0)>                                                    \
   KILNJIT_CONSTEXPR KjT kilnjit_make_##id##_##name(int) {                                                    \
@@ -125,7 +125,7 @@ struct KjAny {
   KILNJIT_ANSWER bool kilnjit_aggregate_##id = __is_aggregate(kilnjit_struct_##id);                             \
   }
 
-// The object is a variable because NVRTC fills a temporary one with zeros.
+// Stores whether the field at `path` has an initialiser. Reads a named object, because NVRTC zero-fills temporaries.
 #define KILNJIT_IS_INITIALIZED(id, number, path)                                                             \
   template <class KjT>                                                                                       \
   KILNJIT_CONSTEXPR auto kilnjit_read_##id##_##number()                                                      \

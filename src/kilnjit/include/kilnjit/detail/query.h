@@ -1,4 +1,5 @@
-// Stores the answer to a query in the binary. _build/retries/query_glue.py compiles these macros, and answers.py reads the result.
+// Stores the answer to a query (a type's layout or a constant's value) in the binary. _build/retries/query_glue.py
+// compiles these macros, and _cpp/answers.py reads the result.
 #pragma once
 
 #ifdef KILNJIT_KERNELS
@@ -35,19 +36,20 @@ union KjHolder {
   char kj_unused;
   KjT kj_held;
   KILNJIT_CONSTEXPR KjHolder() : kj_unused(0) {}
-#ifndef KILNJIT_KERNELS  // Without this, a class that owns something could not be described.
+#ifndef KILNJIT_KERNELS  // Without this, a KjT with a destructor would not compile here.
   ~KjHolder() {}
 #endif
 };
 
-// A call is a constant expression if KjT{} is. For a class with a constructor, NVRTC needs the variable to see that.
+// A call to this function is a constant expression exactly if KjT{} is. NVRTC needs the local variable to see that for
+// a class with a constructor.
 template <class KjT>
 KILNJIT_CONSTEXPR auto kj_make_one() -> decltype(void(KjT{}), 0) {
   KjT kj_made{};
   return (void(kj_made), 0);
 }
 
-// Returns KjT{} if that is a constant, and otherwise a value of another type.
+// Returns KjT{} if that is a constant, and otherwise a dummy of a different type.
 template <class KjT, int = kj_make_one<KjT>()>
 KILNJIT_CONSTEXPR KjT kj_initial(int) {
   return KjT{};
@@ -74,7 +76,7 @@ KILNJIT_CONSTEXPR int kj_length(const KjT& kj_text, long) {
   return kj_count;
 }
 
-// A constant is text if indexing it gives a char. Anything else is stored as it is.
+// Treat a constant as a string if `constant[0]` is a char. Store any other constant unchanged.
 template <class KjT, class = const char&>
 struct KjConstant {
   static KILNJIT_CONSTEXPR int kj_size(const KjT&) { return -1; }

@@ -1,14 +1,15 @@
-// Works around a bug in the tensor maps that NVIDIA's drivers encode. The call core and exported captures share it.
+// Works around a bug in the tensor maps that NVIDIA's drivers encode. Used by the native core and by exported captures.
 #pragma once
 
 #include <cstdint>
 
 namespace kilnjit {
 
-// On Blackwell, bit 85 of a map lets a copy that is out of bounds touch the first 128 KiB at the tensor's address.
-// Drivers set it even for a tensor that does not own all those bytes, and the copy may then fault. Hopper ignores it.
+// Clears bit 85 of a tensor map if the tensor has less than 128 KiB of contiguous memory. On Blackwell, the bit lets an
+// out-of-bounds copy touch the first 128 KiB at the tensor's address. Drivers set the bit even if the tensor does not
+// own all those bytes, and the copy may then fault. Hopper ignores the bit.
 //
-// The arguments are those that cuTensorMapEncodeTiled was given: `strides` has none for the innermost dimension.
+// The arguments are the same as for cuTensorMapEncodeTiled, so `strides` omits the innermost dimension.
 inline void clear_unsafe_bit(void* map, int type, int rank, const uint64_t* shape, const uint64_t* strides) {
   constexpr uint64_t kTouchedBytes = 128 << 10;
   constexpr int kUnsafeBit = 85;
