@@ -40,10 +40,10 @@ void add_placeholders(const Unit& unit, const SymbolTable& table, const Worklist
   }
 }
 
-// Replace each dropped tag (see rules.h) with an empty variable. Kernels refer to device variables by their index in a
-// table, so removing a variable would change the machine code.
-// Host code registers each device variable by name, so it needs the tags too. There, NVIDIA's libraries declare tags
-// like any other constant, so replace every constant dropped from those libraries.
+// Replace each dropped tag (a device constant used only for its type) with an empty variable. Kernels refer to device
+// variables by their index in a table, so removing a variable would change the machine code.
+// Host code registers each device variable by name, so it needs the tags too. In host code, a tag looks like any other
+// constant, so replace every constant that was dropped from NVIDIA's libraries.
 void add_empty_variables(const Unit& unit, const SymbolTable& table, bool is_host_code, Edits& edits) {
   for (const Entry& entry : table.entries) {
     const Declaration& variable = entry.declaration;

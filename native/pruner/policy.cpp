@@ -63,7 +63,7 @@ bool is_generic_host_code(const Unit& unit, const Declaration& declaration) {
   return is_template(unit, declaration) || has_generic_lambda(unit, declaration.range);
 }
 
-// For a binary that holds only kernels, return the declarations that are not roots and so are needed only if named.
+// For a binary that holds only kernels, return the declarations that can be dropped unless kept code names them.
 // These are the declarations without device code, plus all functions if `includes_device_functions` is set.
 HostOnly needed_only_by_name(const Unit& unit, const SymbolTable& table, bool includes_device_functions) {
   HostOnly result;
@@ -130,7 +130,7 @@ bool Policy::is_root(const Entry& entry) const {
     if (is_library_host_variable && is_for_device) return false;
     return pruner::is_root(unit_, table_, entry) && !host_only_.entries.contains(&entry);
   }
-  // A support unit must not run the libraries' initializers a second time, so no variable is a root.
+  // This is a support unit (support.h). It must not rerun the libraries' initializers, so no variable is a root.
   if (declaration.form == Form::kOther) return true;
   if (!is_in(options_.whole_files, entry)) return false;
   const bool is_plain_class = declaration.form == Form::kClass && !declaration.is_template;

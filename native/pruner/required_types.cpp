@@ -239,8 +239,8 @@ bool RequiredTypes::is_template_parameter(const Declaration& declaration, Positi
   return false;
 }
 
-// An `extern template` is always safe to drop, because the compiler then does the instantiation itself. Its rule can
-// therefore require every name in the declaration, not just classes and enums.
+// An `extern template` is always safe to drop, because the compiler then does the instantiation itself. So keep it only
+// if every name in it is needed. For other declarations, only classes and enums can be required in this way.
 bool RequiredTypes::is_extern_template() const {
   return entry_.declaration.is_instantiation && unit_.is(entry_.declaration.range.begin, "extern");
 }

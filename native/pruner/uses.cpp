@@ -120,7 +120,7 @@ class Scanner {
   bool converts_to_anything(Position keyword) const {
     Position type = keyword + 1;
     while (unit_.kind(type) == Kind::kSpecifier) ++type;
-    // Ignore `operator T*()`. The rules already assume that a pointer parameter can match, since it accepts null.
+    // Ignore `operator T*()`. Pruning already assumes that any pointer parameter can match, since null converts to it.
     if (!unit_.is_identifier(type) || unit_.is_any(type + 1, {"::", "*"}) || unit_.is_any(keyword - 1, {".", "->"}))
       return false;
     return context_.is_unparsed || unit_.contains(context_.template_parameters, unit_.spelling(type));
@@ -301,7 +301,7 @@ class Scanner {
     return false;
   }
 
-  // Say whether look-up could skip the member. Outside function bodies, a member is invisible before its declaration.
+  // Say whether look-up could miss a member of this name. Outside function bodies, only earlier members are visible.
   bool could_pass_over_member(Position at) const { return !context_.body.contains(at) || context_.is_in_unknown_class; }
 
   bool can_be_only_declared(Symbol used) const {
@@ -376,7 +376,7 @@ Context context_of(const Unit& unit, SymbolTable& table, const Declaration& decl
         add_unique(context.visible, table.with_nominated(nominated));
       }
     } else if (declaration.form == Form::kOther && unit.is(at + 1, "::") && !unit.is(at - 1, "::")) {
-      // Any qualified name might be the one that is being declared.
+      // The declaration could not be parsed, so any qualified name in it might be the one being declared.
       if (const auto name = read_name(unit, at)) add_scopes_of_qualifiers(unit, table, *name, context.visible);
     }
   }
@@ -397,7 +397,7 @@ Position unused_own_name(const Unit& unit, const Declaration& declaration) {
 }
 
 void note_member(Unit& unit, const Declaration& member, EnclosingClass& enclosing) {
-  // Types are uncertain: a typedef's names are only guessed, and `class X;` may refer to an outer class.
+  // A type may not really be a member: a typedef's names are only guessed, and `class X;` may refer to an outer class.
   const bool surely_declares = member.form == Form::kFunction || member.form == Form::kVariable;
   if (surely_declares && !has_specifier(unit, member, {"friend"})) enclosing.members.insert(word_of(unit, member.name));
   if (!surely_declares) {

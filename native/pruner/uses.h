@@ -17,7 +17,7 @@ enum PseudoScope : Scope {
   kMentioned,            // In any way at all.
   kCalled,               // In an unqualified call, so argument-dependent look-up applies.
   kCalledByUser,         // In an unqualified call in the user's own code.
-  kCalledLater,          // In an unqualified call after a given declaration. Keyed by its position, not by a name.
+  kCalledLater,          // In an unqualified call after a declaration. Keyed by that declaration's position.
   kCalledWithBraces,     // In a call with a braced list as an argument.
   kCalledLoosely,        // In a call with a braced list or template arguments, so deduction cannot exclude overloads.
   kNamedAsValue,         // In the user's code without a call, so no arguments can exclude an overload.
@@ -31,7 +31,7 @@ inline Scope class_scope(Word class_name) { return 0x80000000 | class_name; }
 // Return a pseudo-scope like kCalled, but only for calls from templates within the top-level namespace `outermost`.
 inline Scope callers_in(Scope outermost) { return 0x40000000 | outermost; }
 
-// How much of a type is needed: its definition, a stub or a forward declaration.
+// How much of a type is needed: its definition, a stub (only its bases and constructors) or a forward declaration.
 enum class Depth : uint32_t { kDefinition = 0, kStub = 0x40000000, kDeclaration = 0x80000000 };  // See stubs.h.
 
 // Return the symbol that means "`type` is needed to this depth".
@@ -72,7 +72,7 @@ Context context_of(const Unit& unit, SymbolTable& table, const Declaration& decl
 void for_each_use(Unit& unit, const SymbolTable& table, Range code, const Context& context,
                   const std::function<void(Symbol)>& use);
 
-// Return the position of the declared name, which is not a use. Return 0 if it is a use, as in a specialization.
+// Return the position of the declared name, for scans to skip. Return 0 if the name is a use, as in a specialization.
 Position unused_own_name(const Unit& unit, const Declaration& declaration);
 
 void note_member(Unit& unit, const Declaration& member, EnclosingClass& enclosing);

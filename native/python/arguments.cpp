@@ -84,7 +84,7 @@ void Arguments::take_keyword(PyObject* name, PyObject* value) {
         pack_any(index);
     }
   } catch (Refusal& refusal) {
-    if (refusal.index < 0) refusal.index = static_cast<int>(index);  // A field's refusal already has an index.
+    if (refusal.index < 0) refusal.index = static_cast<int>(index);  // A struct field sets its own index.
     throw;
   }
   if (count_ > argument_count && frame_.any_needs(Frame::kCurrentStream)) resolve_stream_fields();
@@ -134,7 +134,7 @@ bool Arguments::try_pack_common(size_t index) {
 [[gnu::noinline, gnu::flatten]] bool Arguments::try_pack_known_array(size_t index, const Array& array) {
   const Parameter& parameter = plan_.parameters[index];
   if (parameter.takes_description || plan_.table.device_type < 0) return false;
-  // Other arrays may have to outlive the call. Only the general path keeps the DLPack capsules needed for that.
+  // The arrays rejected here may have to outlive the call. Only pack_any keeps the DLPack capsules needed for that.
   if (array.is_on_host() ? !plan_.is_plain() : !has_current_stream(array.framework)) return false;
   PyObject* object = unwrapped(values_[index]);
   check_elements(index, object, array);
@@ -227,7 +227,7 @@ void Arguments::pack_span(size_t index) {
   note_array(index, value);
 }
 
-// Python encodes a std::string, a std::vector or similar as bytes, and the thunk decodes them.
+// Python encodes a std::string, a std::vector or similar as bytes. The function's generated C++ wrapper decodes them.
 void Arguments::pack_encoded(size_t index) {
   values_[index] = converted(index, values_[index]);
   frame_.pack_address(index, PyBytes_AS_STRING(values_[index]));
@@ -257,7 +257,7 @@ void Arguments::pack_pointer(size_t index) {
   }
   if (parameter.takes_stream && exporter == Exporter::stream) return frame_.pack_stream(index, stream_handle(value));
   if (exporter == Exporter::handle && !receives_address(parameter)) {
-    // Only a void* parameter accepts an address without kilnjit.pointer. `takes_stream` is set only for void*.
+    // Only a void* parameter accepts an address without kilnjit.pointer. `takes_stream` doubles as the test for void*.
     if (!parameter.takes_stream) refuse("type");
     return pack_raw_address(index, value);
   }

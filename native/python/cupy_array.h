@@ -9,7 +9,7 @@ namespace kilnjit {
 // Returns false, without raising, unless test_cupy_layout has passed for the object's type.
 bool try_read_cupy(PyObject* object, Array& array);
 
-// Tests that reading `object` directly matches `expected`, its DLPack export. Runs once, on the first non-empty array.
+// Tests that a direct read of `object` matches its DLPack export, `expected`. Runs once, on the first non-empty array.
 void test_cupy_layout(PyObject* object, const Array& expected);
 
 }  // namespace kilnjit

@@ -85,7 +85,7 @@ PyObject* on_device(const PythonPlan& plan, const Frame& frame, Body&& body) {
   return within(scope, [&](PyObject*) { return run(plan, arguments, stream); });
 }
 
-// A plain host function reads managed memory on the CPU, so first wait for any device work that writes the memory.
+// A CPU-only function reads managed memory directly, so first wait for any device work that writes the memory.
 void wait_for_managed_memory(const DeviceTable& table, Arguments& arguments) {
   const Frame& frame = arguments.frame();
   const ContextScope context(table, frame.device());
@@ -94,7 +94,7 @@ void wait_for_managed_memory(const DeviceTable& table, Arguments& arguments) {
   wait_for_stream(table, stream);
 }
 
-// Keeps the arrays alive for any work that the function queued. If it takes no stream, assume the default stream.
+// Keeps the arrays alive for any work that the function queued. With no stream parameter, assumes the default stream.
 void retain_arrays(Arguments& arguments, void* stream, bool takes_stream) {
   Frame& frame = arguments.frame();
   if (frame.stream_argument()) arguments.note_named_stream(stream);
@@ -110,7 +110,7 @@ void retain_arrays(Arguments& arguments, void* stream, bool takes_stream) {
     return on_device(plan, frame, [&](PyObject* stream) { return run(plan, arguments, as_address(stream)); });
   }
 
-  // A launcher starts its kernels in the current context, so switch to the context of the arrays' device.
+  // A host function launches its kernels in the current context, so switch to the context of the arrays' device.
   std::optional<ContextScope> context;
   if (!plan.is_plain() && frame.device() >= 0) context.emplace(plan.table, frame.device());
   const bool uses_current_stream = frame.any_needs(Frame::kCurrentStream);

@@ -62,7 +62,7 @@ PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject
   });
 }
 
-// Like bind(), but the step will run only in a sandbox, so JAX arrays and tensors that need a gradient are accepted.
+// Like bind(), but the call will run only in a sandbox, so JAX arrays and tensors that need a gradient are accepted.
 PyObject* bind_for_sandbox(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keyword_names) {
   return guarded([&] {
     OpCall call(self, state_of(self), {args, static_cast<size_t>(count), keyword_names});

@@ -67,7 +67,7 @@ bool OpCall::is_for_jax() const {
     PyObject* input = originals_[index];
     if (has_last_torch_type(input) || has_last_numpy_type(input) || exporter_of(input) != Exporter::jax) continue;
     if (index == 0) return true;
-    // A JAX array after the first input can be read like any other array, unless it is a tracer.
+    // The first input is not from JAX, so this array can be read like any other, unless it is a tracer.
     if (is_true(own(PyObject_CallMethod(self_, "_is_traced", "(O)", input)).get())) return true;
   }
   return false;
@@ -87,7 +87,7 @@ void OpCall::prepare(bool refuses_gradients) {
   try {
     fit_sizes();
     if (separate_overlaps()) [[unlikely]]
-      fit_sizes();  // A copy has different strides, which may select a different variant.
+      fit_sizes();  // An overlapping array was copied. The copy's strides may select a different variant.
     make_outputs();
     plan_staging();
     is_skipped_ = !has_work();
@@ -258,8 +258,8 @@ void OpCall::make_arguments() {
   if (variant_->keyword_names) check_grid();
 }
 
-// Refuses an empty grid, unless an empty array or an integer argument could be the cause. Even then, every output must
-// be empty or zero-initialised, since the kernel will not run.
+// Refuses a launch grid of zero blocks, unless an empty array or an integer argument could explain it. Even then, every
+// output must be empty or zero-initialised, since the kernel will not run.
 void OpCall::check_grid() const {
   // The grid is the first of the keywords.
   PyObject* grid = arguments_[variant_->arguments.size() - keyword_count(variant_->keyword_names.get())];
@@ -310,7 +310,7 @@ PyObject* OpCall::make_argument(const ArgumentRule& rule) {
 
 PyObject* OpCall::run() {
   if (is_skipped_) return staging_.after(Ref::borrow(Py_None));
-  // Report writes to autograd first, since the function may write and then throw. (A step uses `staging_.written`.)
+  // Report writes to autograd first, since the function may write and then throw. bind() uses `staging_.written`.
   for (size_t index = 0; writes_given_array_ && may_have_tensors_ && index < array_count(); ++index) {
     if (is_given_and_written(index)) note_write(originals_[index]);
   }
@@ -334,7 +334,7 @@ inline PyObject* OpCall::finish(Ref result) {
 PyObject* OpCall::bind() {
   for (size_t index = 0; index < array_count(); ++index) {
     if (originals_[index]) staging_.watched.push_back(Ref::borrow(originals_[index]));
-    // Every run overwrites the same outputs, and autograd may have saved them since the previous run.
+    // Report even our own outputs as written: every run overwrites them, and autograd may have saved them meanwhile.
     if (!originals_[index]) staging_.written.push_back(Ref::borrow(objects_[index]));
     if (is_given_and_written(index)) staging_.written.push_back(Ref::borrow(originals_[index]));
   }

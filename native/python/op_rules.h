@@ -74,7 +74,7 @@ struct IntegerParameter {
 
 class Family {
  public:
-  // `family` is a Family of kilnjit/_op/family.py.
+  // `family` is the Python Family (kilnjit/_op/family.py): an Op's rules for one set of input dtypes and one device.
   Family(Ref family, std::span<const Array> inputs, int green_sms);
 
   bool matches(std::span<const Array> inputs, int green_sms) const;

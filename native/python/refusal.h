@@ -15,7 +15,8 @@ namespace kilnjit {
 // Returns the refusal's detail as a Python object. One number becomes an int, and several become a tuple.
 Ref detail_of(const Refusal& refusal);
 
-// `callee` is a signature, a function's name, or None for an operator's step. `value` is the refused argument, or null.
+// `value` is the refused argument, or null. `callee` is a signature or a function's name. `callee` is None if `value`
+// is an array that was given to Op.bind and is not itself passed to the C++ function.
 [[noreturn, gnu::cold]] void raise_refusal(PyObject* callee, const Refusal& refusal, PyObject* value);
 
 }  // namespace kilnjit

@@ -195,7 +195,7 @@ Ref Arguments::struct_snapshot(size_t index) const {
   for (size_t index = plan_.argument_count; index < count_; ++index) {
     if (!frame_.needs(index, Frame::kCurrentStream)) continue;
     frame_.pack_stream(index, current_stream_of(plan_, frame_));
-    Py_XSETREF(values_[index], Py_NewRef(current_stream_marker));  // A capture would mistake None for a null pointer.
+    Py_XSETREF(values_[index], Py_NewRef(current_stream_marker));  // A saved call would show None as a null pointer.
   }
 }
 

@@ -125,7 +125,7 @@ void TorchTensors::grow() {
     if (is_tracked(item.tensor, is_forward_mode)) refuse_argument("gradient", item.index);
   }
   for (const Item& item : items) {
-    // Inside a torch operator, skip `unknown` tensors: torch reads from the schema which are written, and bumps them.
+    // An `unknown` tensor may be written. Inside a torch operator, torch knows from the schema and bumps its version.
     if (item.use == Use::written || (item.use == Use::unknown && !is_in_torch_operator())) note_write(item.tensor);
   }
 }

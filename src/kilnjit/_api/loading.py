@@ -61,7 +61,7 @@ def load_kernels(program: Program, binary: Binary, device: int) -> Instance:
 
 
 def _may_run_from_host_code(program: Program, binary: Binary) -> bool:
-    """Say whether to launch the kernels embedded in the host library, which avoids copying variables to a cubin."""
+    """Say whether to launch the host library's copy of the kernels. A cubin's variables would need keeping in sync."""
     has_state = any(variable.is_state for variable in binary.artifact.report.variables)
     cubin_holds_variables = any(not instance.is_host_code for instance in program.state.with_variables[:1])
     if not has_state or cubin_holds_variables or binary.recipe.entries:

@@ -21,7 +21,7 @@ from kilnjit.errors import ArgumentError, CompileError, Error, InterruptedBuildE
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-# Keep batches small: every variant caches a copy of the batch's binary, and one broken variant forces a retry.
+# A batch is one compile. Keep it small: each variant caches a copy of its binary, and one bad variant forces a retry.
 MAX_BATCH = 8
 DEFAULT_WORKERS = 32  # Assumed for an executor that does not say how many workers it has.
 _MAX_FAILURES_SHOWN = 10

@@ -14,7 +14,7 @@ from kilnjit._model.recipe import LINK_PREFIX, TEXT_FOLDER
 from kilnjit._system import file_state
 from kilnjit._system.paths import resolve
 
-# Enough for all option sets of one source. The limit avoids comparing thousands of generated sources.
+# Enough keys for all option sets of one source. Thousands of generated sources may share a name: do not compare all.
 _MAX_RELATED_KEYS = 64
 
 # A cache key is a digest of named strings, its *facts*. The facts in this table are lists, with one item per line.
@@ -53,7 +53,7 @@ _SENTENCES = {
     "PTO": "PTO's headers were added or removed",
 }
 _CHECK = "check against nvcc"
-# These facts exist only for NVRTC or only for nvcc. Switching compilers adds or removes them, which is not reported.
+# These facts exist only for NVRTC or only for nvcc. Do not report one that a compiler switch merely adds or removes.
 _OF_ONE_CUDA_COMPILER = ("compiler", "NVIDIA's wheels", "CUDA header folders", "toolkit folder", _CHECK)
 
 

@@ -26,7 +26,7 @@ _UNSAFE_IN_FOLDER_NAME = r"[^A-Za-z0-9_.+-]|^\."  # Matches an unusual character
 _MAX_SOURCE_FOLDER_LENGTH = 64
 _MAX_FOLDER_SUFFIX = 9  # entries.FOLDER_NAME allows one digit.
 
-# Maps the key of each damaged entry that this process discarded to the reason. Removed when the entry is rebuilt.
+# What was wrong with each damaged entry that this process discarded, by key. A key is removed when it is rebuilt.
 _damage_by_key: dict[str, str] = {}
 
 

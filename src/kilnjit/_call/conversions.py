@@ -34,7 +34,7 @@ def _with_element_check(
     if type.kind == "pointer" and type.dtype == "address":
         from kilnjit._model import vectors
 
-        if not vectors.pointee_dtype(type):  # The check only knows how to compare pointers to numbers.
+        if not vectors.pointee_dtype(type):  # The check supports a T** only if T is a number type.
             return parameter
         plain = [dtype for dtype in parameter.accepted_dtypes if dtype not in ("any", "address")]
     elif type.dtype in ("struct", "object") or (type.kind == "record" and type.text.endswith("]")):
@@ -79,7 +79,7 @@ def _result_wrapper(plan: Plan, layouts: Layouts) -> Convert | None:
 
 
 def _refinable(plan: Plan, layouts: Layouts, described: frozenset[int]) -> Plan:
-    """Set `plan.refine`, which adds a struct argument's fields on demand. Arguments in `described` are done."""
+    """Set `plan.refine`, which adds a struct argument's fields on demand. `described` arguments already have theirs."""
     return plan._replace(refine=functools.partial(_refine, plan, layouts, described))
 
 

@@ -177,7 +177,7 @@ class _Cursor:
 
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self._position = 1  # The first byte is a flag that only arguments use.
+        self._position = 1  # Skip the first byte, a flag that matters in arguments but not in results.
 
     def take(self, size: int) -> bytes:
         start = self._position

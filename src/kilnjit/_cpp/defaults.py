@@ -16,7 +16,7 @@ from kilnjit._cpp import scan, templates
 from kilnjit._cpp.declaration import Declaration
 from kilnjit._cpp.tokens import code_of, identifiers, without_directives
 
-if TYPE_CHECKING:  # An operator's warm start needs only `written_in`.
+if TYPE_CHECKING:  # Saves import time: a `kilnjit.op` whose build is cached needs only `written_in`.
     from kilnjit._cpp.macros import Macros
 
 _DEPENDS_ON_ITS_PLACE = frozenset(

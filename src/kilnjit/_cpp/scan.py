@@ -25,7 +25,7 @@ _DECLARED_IN_MACRO = re.compile(r"(?:\b(?!return\b|else\b|do\b)\w+\s|[*&>])[\s*&
 _STATIC_OR_INLINE = r"\b(?:static|inline)\s([^;=(){}\[]*)(.?)"
 # In "auto p = (void*)(&ns::f<float, 4>);", this captures "ns::f<float, 4>".
 _ADDRESS_OF_TEMPLATE = r"[(=,]\s*&\s*((?:::)?\w+(?:::\w+)*\s*<[^;{}]{0,8000}?>)\s*\)*\s*;"
-_MAX_CONDITIONS = 256  # A function under more #if and #elif lines than this is bound only on request.
+_MAX_CONDITIONS = 256  # A function under more #if and #elif lines than this gets glue only when it is asked for.
 # Placeholders for an #if condition that the glue cannot repeat at the end of the source.
 _GUESSED_TRUE = "#if 1 == 1"
 _GUESSED_FALSE = "#if 1 == 0"
@@ -131,7 +131,7 @@ class _OpenIf:
 
     lines: list[str]  # The #if, and each #elif and #else so far.
     is_dead: bool  # This #if, or one that encloses it, is `#if 0`.
-    is_certain: bool  # This #if and every enclosing #if are include guards.
+    is_certain: bool  # The code here is surely compiled: this #if and every enclosing #if are include guards.
     line_count: int  # The total length of `lines` in this #if and every enclosing #if.
 
 
@@ -211,7 +211,7 @@ class _Scanner:
             self.blocks.append([token for token in head[keyword + 1 :] if token != "::"] or [_ANONYMOUS])
 
     def note_unparsed_names(self, head: list[str], found: Declaration | None) -> None:
-        if found:  # What looks like the result type may start with a macro call that has no semicolon.
+        if found:  # The apparent result type may start with a macro call that declares functions but has no semicolon.
             self.unparsed_names.update(re.findall(r"\w+", found.result))
         elif "=" not in head and head[:1] != ["template"]:
             self.unparsed_names.update(head)

@@ -18,7 +18,7 @@ _MAX_CACHED_KINDS = 4096
 
 
 def with_chosen_family(call: JaxCall) -> JaxCall:
-    """Return the call, with its `family` replaced by the family of the chosen candidate."""
+    """Return the call, with its `family` (the rules and variants to use) replaced by that of the chosen candidate."""
     import jax
 
     family = call.family
@@ -45,7 +45,7 @@ def _call_to_tune(call: JaxCall, family: TunedFamily) -> OperatorCall:
     rules = family.tunable.rules
     is_runnable = True
     if call.is_traced and rules.function:
-        # A Python reference needs real arrays. Random floats will do, but random integers may not be valid.
+        # A Python reference cannot run on tracers. Random floats can stand in, but random integers may be invalid.
         zeros = [array if array is None else jnp.zeros(array.shape, array.dtype) for array in call.inputs]
         are_floats = all(array is None or jnp.issubdtype(array.dtype, jnp.inexact) for array in zeros)
         is_runnable = are_floats and not rules.as_given

@@ -23,7 +23,7 @@ _STANDARD = r"(c\+\+|gnu\+\+|c|gnu)?\d[\dabcxyz]"
 _SEVERAL_FLAGS = r"-[DUIL](\s|.*\s--?[A-Za-z])|-i(system|quote).*\s--?[A-Za-z]"
 # Matches a library that is given as a path or a flag, such as "lib/x", "libx.a" or "-lx", and not as a bare name.
 _LIBRARY_PATH_OR_FLAG = r"/|^-l|\.(a|so|o)$"
-# Two numbers below this limit, such as (9, 0), are one compute capability. Larger ones, such as (80, 90), are targets.
+# Two numbers below this limit, such as (9, 0), are one compute capability. Larger ones, like (80, 90), are two targets.
 _CAPABILITY_PART_LIMIT = 20
 # Flags that cannot change what the source means: those for warnings, optimisation, debugging and linking.
 _KEEPS_THE_MEANING = r"-(W(?!p,).*|w|v|O.*|g.*|pedantic.*|mtune=.*|f(no-)?(unroll|tree-|inline).*|Xptxas.*|[lL].*)"

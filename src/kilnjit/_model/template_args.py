@@ -30,7 +30,7 @@ _OTHER_SPELLINGS = {
     "long": "int64",
     "long long": "int64",
 }
-# Maps a pattern to a header. If an entry point's name matches, the generated code includes the header for the user.
+# Maps a pattern to a header. If a requested name such as "f<__half>" matches, the generated code includes the header.
 HEADERS = {
     r"\bu?int\d+_t\b": "stdint.h",
     r"\b__half\b": "cuda_fp16.h",

@@ -71,7 +71,8 @@ class PlainCall(TunableCall):
         self._args = args
         self._are_exact = are_exact
         self.has_reals = any(map(kinds.is_real, args))
-        # Without a declaration of the shapes, calls of other sizes cannot be generated, so there is no wider kind.
+        # A kind is a group of similar calls. A wide kind would need test calls of other sizes, and those cannot be
+        # generated because, unlike a `kilnjit.op`, this function has no declared shapes.
         self.kind = self.wide_kind = (_core.kind_of(args, are_exact, True), device.architecture())
 
     def callable_of(self, candidate: Candidate) -> Function | Kernel:
@@ -100,7 +101,7 @@ class PlainCall(TunableCall):
 
 
 class CapturedCall(PlainCall):
-    """A call from a capture. A capture lacks its library's variables, so its comparisons never count for live calls."""
+    """A call saved to disk. It lacks its library's variables, so it cannot verify a candidate for live calls."""
 
     def __init__(
         self, configured: Mapping[Candidate, Configured], folder: str, manifest: Manifest, device: Device
@@ -133,7 +134,7 @@ class KeyFacts(NamedTuple):
 def keys_of(
     facts: KeyFacts, configured: Mapping[Candidate, Configured], rules: TuningRules, device: Device
 ) -> list[str]:
-    """Return the cache keys to try: the full key, then the shorter key that the first release used, if unambiguous."""
+    """Return the cache keys to try: the full key, then the key that kilnjit's first release used, if unambiguous."""
 
     def code_of(candidate: Candidate) -> object:
         function, _, launch = configured[candidate]
@@ -169,7 +170,7 @@ def facts_of_arguments(args: Sequence[Any]) -> KeyFacts:
         elif isinstance(value, bytes) or (array and array.dtype == "record" and not array.shape):
             facts.contents.append(digest(bytes(memoryview(value))))
         elif not array and not is_integer:
-            # A capture shows a NumPy float by its shortest decimal form, so that form is used here too.
+            # Use a NumPy float's shortest decimal form, as a capture does, so that both give the same key.
             is_numpy_float = getattr(getattr(value, "dtype", None), "kind", None) in ("f", "c")
             with contextlib.suppress(TypeError):  # None and streams are not numbers.
                 facts.numbers.append(repr(complex(str(value) if is_numpy_float else value)))

@@ -1,4 +1,7 @@
-"""Picks the fastest candidate that matched the reference on similar calls (a *kind*). Each tuning key has one Tuner."""
+"""Picks the fastest candidate whose results match those of the reference implementation. Each tuning key has one Tuner.
+
+A *kind* is a group of similar calls. A candidate must be verified for each kind before it is trusted with that kind.
+"""
 
 from __future__ import annotations
 
@@ -67,9 +70,10 @@ class Tuner:
             return Decision(self._agreeing(call, obstacle), False, revokes_others, is_only_for_this_call=True)
 
     def _is_open(self, call: TunableCall, may_measure: bool) -> bool:
-        """Say whether more timing or comparing could change the choice. A Python reference always allows comparing."""
+        """Say whether more timing or comparing could change the choice."""
         if may_measure and self.evidence.untimed(call):
             return True
+        # A reference in Python cannot serve as the fallback, so comparing with it is always allowed.
         may_compare = self.evidence.rules.function or (may_measure and len(self._attempts) <= _MAX_KINDS)
         return bool(may_compare and self.evidence.next_to_compare(call))
 
@@ -114,7 +118,7 @@ class Tuner:
         return investigation
 
     def _storable(self) -> dict[str, CandidateOutcome]:
-        """Return the outcomes to store. Omit comparisons with a Python reference, which may differ in the next run."""
+        """Return the outcomes to store. Omit comparisons with a Python reference, whose code may later change."""
         outcomes = self.evidence.outcomes
         if not self.evidence.rules.function:
             return dict(outcomes)

@@ -1,4 +1,4 @@
-"""Reuses or unloads the instances of libraries that have been garbage collected, where that is safe."""
+"""Reuses or unloads instances (loaded copies of a binary) whose Library has been garbage collected, if that is safe."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ def _is_self_contained(image: HostImage) -> bool:
 
 
 def _gives_no_address(entry: EntryPoint) -> bool:
-    """Say whether a function cannot leak an address. 64-bit integer results are left to `Instance.note_integer`."""
+    """Say whether a function cannot leak an address. `Instance.note_integer` checks 64-bit results as they return."""
     assert entry.signature is not None
     result = entry.signature.result
     is_plain = result.kind in _SCALAR_KINDS or _is_plain_container(result)

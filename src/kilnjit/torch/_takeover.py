@@ -79,5 +79,5 @@ def _restore(function: FunctionType) -> None:
 
 
 def _trampoline(*args: object, _kilnjit_call: Callable[..., Any], **keywords: object) -> Any:
-    # This code runs with torch's globals, where kilnjit is not visible. So the target arrives as a keyword default.
+    # This code runs with torch's globals and cannot see kilnjit. So the function to call arrives as a keyword default.
     return _kilnjit_call(args, keywords)

@@ -27,7 +27,7 @@ def obtain_either(
     if _may_be_stored(linked, must_link, settings) and (artifact := find(linked, settings)):
         return linked, artifact
     if must_link:
-        # If compiling is forbidden, accept an unlinked binary: the bundle may predate the need for a link.
+        # If compiling is forbidden, accept an unlinked binary: an older prebuilt bundle may hold only that one.
         artifact = find(separate, settings) if settings.compile_policy == "forbid" else None
         return (separate, artifact) if artifact else (linked, obtain(linked, settings, check))
 
@@ -57,5 +57,5 @@ def _may_be_stored(linked: Recipe, must_link: bool, settings: Settings) -> bool:
 
 
 def _hint_name(linked: Recipe) -> str:
-    """Name the hint that marks these sources as needing a link. All variants of the sources share the hint."""
+    """Name the cache file that marks these sources as needing a link. All builds of the same text share it."""
     return f"device-link-{digest(b''.join(source.text for source in linked.sources))}"

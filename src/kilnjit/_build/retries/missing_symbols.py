@@ -13,14 +13,14 @@ from kilnjit.errors import MissingSymbolError, NotPrebuiltError
 
 T = TypeVar("T")
 
-# With these flags, the linker can drop each function and variable that the glue does not reach.
+# With these flags, the linker can drop each function and variable that the generated bindings do not reach.
 _SEPARABLE_FLAGS = ("-ffunction-sections", "-fdata-sections", "-fvisibility=hidden")
 
 
 def load_less(
     missing: MissingSymbolError, whole: Recipe, of_one: Callable[[], Recipe] | None, load: Callable[[Recipe], T]
 ) -> T:
-    """Rebuild `whole` without unreachable code, and load it. If that fails, try `of_one`, which binds one function."""
+    """Rebuild `whole` without unreachable code, and load it. Failing that, try the one-function recipe `of_one()`."""
     try:
         return _load_reachable(missing, whole, load)
     except MissingSymbolError as still_missing:

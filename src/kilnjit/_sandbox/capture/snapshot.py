@@ -40,7 +40,7 @@ _MAX_VARIABLES_IN_NOTE = 8
 
 
 def result_text(type: StoredType, result: object) -> str | None:
-    """Return a call's result as text. Return None for addresses and structs (with padding), which vary by process."""
+    """Return a call's result as text. Return None for an address or a struct: addresses and padding vary by process."""
     return repr(result) if type.kind in ("integer", "real", "complex", "text") else None
 
 
@@ -117,7 +117,7 @@ class Snapshot:
 
     def save_outputs(self, folder: str, result: object) -> None:
         views = self.device.within(lambda: self._save_written_views(folder))
-        if self.variant and isinstance(result, tuple) and result:  # An operator returns its outputs, then the result.
+        if self.variant and isinstance(result, tuple) and result:  # An Op returns (*outputs, C++ result).
             result = result[-1]
         returned = result_text(self.manifest.result, result)
         self.manifest = self.manifest._replace(views=views, outcome="returned", returned=returned)
@@ -168,7 +168,7 @@ class Snapshot:
         self.manifest = self.manifest._replace(regions=tuple(regions), views=views)
 
     def _add_variables(self) -> None:
-        """For a kernel, add a region for each writable global variable. For host code, only add a note."""
+        """For a kernel, add a region per writable global variable. For host code, note that they are not saved."""
         variables = [(name, symbol) for name, symbol, writable in self._artifact.report.variables if writable]
         if variables and not self.manifest.launch:
             names = ", ".join(name for name, _ in variables[:_MAX_VARIABLES_IN_NOTE])

@@ -21,7 +21,7 @@ from kilnjit._sandbox.manifests import has_tensor_map, views_in
 from kilnjit._sandbox.margins import POISONS, Margin
 from kilnjit._sandbox.restored_call import Memory
 
-# A hugely negative float. Unlike the two POISONS (NaN, huge), it changes a running minimum.
+# Repeated, this byte reads as a hugely negative float. It reveals stray reads by a min(), which can ignore the POISONS.
 _NEGATIVE_POISON = 0xFB
 
 
@@ -42,10 +42,10 @@ class Setting(NamedTuple):
     poison: int = POISONS[0]
     changed: tuple[Part, int] | None = None  # A (part, region index) that gets a different poison byte.
     changes_to_negative: bool = False
-    protects_below: int = sys.maxsize  # A const region is read-only if its index is below this.
+    protects_below: int = sys.maxsize  # A const region's pages are write-protected if its index is below this.
 
     def poison_for(self, part: Part, region: int) -> int:
-        """Return the poison byte. Outputs differ from margins, so an element copied from a margin counts as written."""
+        """Return the poison byte. Outputs get another one, so an element copied from a margin looks written."""
         poison = _other_poison(self.poison) if part is Part.OUTPUT else self.poison
         if self.changed != (part, region):
             return poison

@@ -40,7 +40,7 @@ def link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Art
     own_flags = [flag for flag in recipe.link_flags if flag not in ("-lcuda", "-lcudart")]
 
     def attempt(adjustments: Adjustments) -> Output:
-        """Use a wheel's library only after the linker fails to find it. Some linkers report one failure per run."""
+        """Link. If a library is missing, ask to retry with a wheel's copy. A linker may report only one at a time."""
         link_flags = with_wheel_libraries(own_flags, nvcc, adjustments.wheel_libraries)
         host_recipe = recipe._replace(flags=(), features=(), link_flags=tuple(link_flags))  # Drop nvcc's own flags.
         try:

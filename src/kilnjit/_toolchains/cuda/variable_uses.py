@@ -83,7 +83,7 @@ def joined(parts: Iterable[Artifact]) -> tuple[VariableUse, ...] | None:
 def _accesses_in(name: str, module: _Module, wanted: Set[str]) -> dict[str, int]:
     """Return how the function `name` accesses each variable that it mentions.
 
-    `name` may instead be a variable initialised with other variables' addresses. Those variables count as written.
+    `name` may instead be a variable initialised with addresses. Its non-constant pointees then count as written.
     """
     mentioned = module.mentions[name] & wanted
     accesses = dict.fromkeys(mentioned & module.constants, Access.READS)

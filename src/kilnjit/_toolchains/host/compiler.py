@@ -37,7 +37,7 @@ _FULL_DEBUG_FLAGS = {
     "gcc": ["-femit-struct-debug-detailed=any", "-gno-strict-dwarf", "-gz=none"],
     "clang": ["-fstandalone-debug", "-gno-strict-dwarf", "-gz=none"],
 }
-# Flags that are removed from a query, since not every compiler has a flag to override them.
+# Removed from a query (a compile that asks for a type's layout or a constant), as not every compiler can override them.
 _HIDES_DEBUG_INFORMATION = ("-gtoggle", "-gsimple-template-names", "-gmodules")
 _MAX_LOG = 1 << 16
 _FEATURE_FLAGS = {"fast_math": ["-ffast-math"], "lineinfo": ["-g1"], "debug": ["-g", "-Og"], "lto": ["-flto"]}
@@ -54,7 +54,7 @@ def compile(
         if len(recipe.sources) == 1:
             if recipe.kind == "object" or not recipe.framework:
                 return compile_source(recipe, toolchain.tools, workspace)
-            # The short route can only produce an object file, so compile and link in two steps.
+            # A torch source may be compiled with pruned headers, which can only produce an object. So link separately.
             compiled = compile_source(recipe._replace(kind="object"), toolchain.tools, workspace)
             objects = [Artifact(compiled.binary, ".o", compiled.report, {}, {})]
             workspace.log = ""
@@ -99,7 +99,7 @@ def code_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
     if compiler.brand == "gcc" and not recipe.is_extension:
         flags.append("-fno-gnu-unique")  # A unique symbol would be shared by all the libraries in a process.
     if compiler.brand == "gcc":
-        flags.append("-fno-canonical-system-headers")  # Canonical header paths would be absolute.
+        flags.append("-fno-canonical-system-headers")  # Otherwise g++ would make header paths absolute.
     return flags + shareable.compile_flags(recipe, compiler)
 
 
@@ -166,7 +166,7 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
 
     flags = [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
     flags += [f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe"]
-    adjustments = Adjustments()  # Shared by all attempts to compile the glue.
+    adjustments = Adjustments()  # Shared by all retries, so that each keeps what the earlier ones learned.
     if shareable.likely_needs_far_flags(recipe):
         adjustments.far_flags = True
 
@@ -258,7 +258,7 @@ def report(workspace: Workspace) -> Report:
 
 
 def output(recipe: Recipe, workspace: Workspace, name: str) -> Output:
-    """Return the file `name` and its report. For a library with glue, the report lists entry points and variables."""
+    """Return the file `name` and its report. If it has generated bindings, list its entry points and variables."""
     binary = workspace.read(name)
     build_report = report(workspace)
     if recipe.kind == "shared" and recipe.entries is not None:

@@ -116,7 +116,7 @@ def main() -> None:
             send(description)
             continue
         arguments = request["unit"], request["headers"], request["options"]
-        # A precompiled header works only at the addresses where it was made. A fork keeps those addresses.
+        # A fork shields the worker from a failed compile, and keeps the addresses that a precompiled header needs.
         if not request["fork"]:
             send(compile(nvrtc, *arguments))
         elif os.fork() == 0:

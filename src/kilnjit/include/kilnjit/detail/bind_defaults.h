@@ -1,6 +1,6 @@
 // Evaluates a function's default arguments. _cpp/confirmation.py generates the lines that use these macros.
 //
-// C++ cannot name a default argument, so the generated code repeats its text in a class template in the same scope.
+// C++ cannot refer to a default argument, so its text is repeated in a class template in the function's namespace.
 #pragma once
 
 namespace kilnjit_bind {
@@ -25,7 +25,7 @@ using KjTypeAt = typename decltype(kj_nth_of<KjIndex>(KjFunction()))::kj_type;
 template <int KjIndex, class KjFunction>
 using KjStoredAt = typename KjParameter<KjTypeAt<KjIndex, KjFunction>>::kj_stored;
 
-// False for a const reference, whose default could be a temporary that is destroyed before the call.
+// Says whether a default's value lasts until the call. For a const reference it may not, as it could be a temporary.
 template <class KjT>
 struct KjOutlivesDefault {
   static constexpr bool kj_yes = true;
@@ -41,7 +41,7 @@ struct KjOutlivesDefault<const KjT&> {
   static_assert(::kilnjit_outcome_##id::kj_fits, "it belongs to another overload"); \
   static_assert(::kilnjit_bind::KjOutlivesDefault<KjStored>::kj_yes, "it may be a temporary object")
 
-// A kernel's default is a constant, which Python reads from the binary. For a host function, a thunk computes it.
+// A kernel's default is a constant, which Python reads from the binary. A host function's is computed per call.
 #ifdef KILNJIT_KERNELS
 
 #define KILNJIT_DEFAULT_IS(...) static constexpr KjStored kj_default = __VA_ARGS__

@@ -14,7 +14,7 @@
 
 namespace kilnjit_bind {
 
-// For a pointer or a reference to a struct, the struct itself is described.
+// Picks the type whose layout is reported. For a pointer or a reference to a struct, that is the struct itself.
 template <class KjT, bool = __is_class(KjT) || __is_union(KjT)>
 struct KjTarget {
   using kj_type = typename KjUnqualified<KjT>::kj_type;
@@ -41,8 +41,8 @@ union KjHolder {
 #endif
 };
 
-// A call to this function is a constant expression exactly if KjT{} is. NVRTC needs the local variable to see that for
-// a class with a constructor.
+// A call to this function is a constant expression exactly if KjT{} is one. Without the local variable, NVRTC would
+// get this test wrong for a class that has a constructor.
 template <class KjT>
 KILNJIT_CONSTEXPR auto kj_make_one() -> decltype(void(KjT{}), 0) {
   KjT kj_made{};
