@@ -131,7 +131,7 @@ bool may_overlap_itself(const Array& array) {
   add_axes(array, axes);
   std::ranges::sort(axes, {}, &Axis::stride);
   // Suppose two elements share a byte. Of the axes on which their indices differ, take the one with the largest stride.
-  // The finer axes must cancel that axis's offset, by moving forward or backward. Try each axis in that role.
+  // The axes with smaller strides must cancel that axis's offset, moving either way. Try each axis as the largest.
   std::vector<Axis> finer{{1, 2 * (array.itemsize - 1)}};
   int64_t finer_reach = array.itemsize - 1;
   for (const Axis& axis : axes) {

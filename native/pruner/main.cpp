@@ -12,7 +12,7 @@
 //                     Print `NAME needed` if the output must be linked with the support unit, and `NAME usable` if not.
 //                     The option is ignored if the user's files may conflict with NAME.macros or NAME.headers.
 //   --make-support TEXT
-//                     Write a support unit, and list its functions. They come from the files whose paths contain TEXT.
+//                     Write a support unit for the files whose paths contain TEXT, and print its functions' hashes.
 //   --whole TEXT      With --make-support: if a file's path contains TEXT, include even its uncalled functions.
 #include <filesystem>
 #include <fstream>

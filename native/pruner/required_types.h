@@ -16,7 +16,7 @@ enum class Conversions {
   kWithoutDeduction,  // Require a class only if it is taken by non-const reference.
   kFromBraces,        // Require a class in both of the cases above.
   kFromValues,        // Like kFromBraces. In any other case, require either the class or a type that converts to it.
-  kIgnored,           // Assume no conversions, and require every class. For a parameter, this is only a guess.
+  kIgnored,           // Assume no conversions, and require every class. This may be wrong for a parameter.
 };
 
 class RequiredTypes {
@@ -26,7 +26,7 @@ class RequiredTypes {
   // Each method adds one condition to `rule` per required type.
   void add_for_template_arguments(Rule& rule) const;
   void add_for_parameters(Conversions conversions, Rule& rule) const;
-  void add_for_signature(Rule& rule) const;  // Only a guess. Also requires the T of `operator T()`.
+  void add_for_signature(Rule& rule) const;  // May require too much. Also requires the T of `operator T()`.
   void add_for_class(size_t part_of_name, Rule& rule) const;
 
   // Say whether this is an unconstrained function template that accepts any arguments, like `f(const T&, U&&)`.

@@ -10,8 +10,8 @@
 namespace kilnjit::pruner {
 namespace {
 
-// Groups the declarations by when they must be offered to the worklist. Most are offered only once kept code mentions
-// their name, which usually never happens. Computing rules for all declarations up front would dominate the run time.
+// Groups the declarations by when they are *offered*: added to the worklist, with rules for when to keep them. Most
+// wait until kept code mentions their name, which is rare. Computing all rules up front would dominate the run time.
 struct DeclarationIndex {
   DeclarationIndex(const Unit& unit, const SymbolTable& table, const Policy& policy) : by_name(unit.word_count()) {
     for (const Entry& entry : table.entries) {
@@ -33,7 +33,7 @@ struct DeclarationIndex {
   }
 
   std::vector<const Entry*> roots;
-  std::vector<const Entry*> always_offered;        // These can be kept without being named.
+  std::vector<const Entry*> always_offered;        // These may be needed even if no code mentions their name.
   std::vector<const Entry*> users_others;          // The user's declarations that are not roots.
   std::vector<std::vector<const Entry*>> by_name;  // The rest, which are offered once their name is mentioned.
 };
@@ -155,8 +155,9 @@ class Selector {
     const bool is_unlikely_overload = is_whole && !candidate.gets_braces && policy_.is_unlikely_overload(declaration);
     is_kept_whole_[declaration.range.begin] = is_whole && !is_unlikely_overload && !is_in_stub;
     if (is_unlikely_overload) {
-      // An unlikely overload gets only stubs for its parameter types. A braced argument may need a chain of
-      // constructors that the stubs lack, so offer the function again, to be kept in full if a call passes braces.
+      // This overload is not expected to be chosen, so its parameter types are kept only as stubs (see stubs.h).
+      // A braced argument may need a chain of constructors that the stubs lack. So offer the function again, to be
+      // kept in full if a call passes braces.
       candidate.gets_braces = true;
       offer(candidate, {{{symbol(kCalledWithBraces, word_of(unit_, declaration.name))}}});
     }
@@ -192,7 +193,7 @@ class Selector {
   }
 
   void keep_without_body(const Declaration& function, const Context& context) {
-    // Drop an out-of-class definition, since the class declares the member. Only a specialization must stay declared.
+    // Drop an out-of-class definition, as the class declares the member. But the class declares no specialization.
     const bool is_specialization =
         unit_.is(function.range.begin, "template") && unit_.is(function.range.begin + 2, ">");
     if (function.name.parts.size() > 1 && !is_specialization) return;
@@ -392,7 +393,7 @@ Selection select(Unit& unit, const Options& options) {
   SymbolTable& table = *new SymbolTable(unit);
   Policy policy(unit, table, options);
   const DeclarationIndex& declarations = *new DeclarationIndex(unit, table, policy);
-  // Kernel-only output is small, so there the guess can afford to keep every body that could be called.
+  // Kernel-only output is small, so for it the first pass can afford to keep every body that could be called.
   const Reach guess = options.keeps_all_bodies || options.wants_only_kernels() ? Reach::kPossible : Reach::kLikely;
   const auto search = [&](Pass pass, Reach reach) -> Selector& {
     policy.start(pass);

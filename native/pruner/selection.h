@@ -2,7 +2,7 @@
 //
 // There are two passes. Each starts from the user's code and follows names into the libraries, like a linker's
 // garbage collection:
-// 1. Guess which functions are called. Only those keep their bodies. A wrong guess cannot change the program, because
+// 1. Guess which functions are called. Only those keep their bodies. A wrong guess cannot silently change the program:
 //    the linker reports a call to a function without a body.
 // 2. Keep every declaration that name look-up could find and overload resolution could choose, even if it is uncalled.
 //
@@ -35,7 +35,7 @@ struct Options {
   bool keeps_all_bodies = false;       // Never remove the body of a kept function.
   std::vector<Support> supports;
 
-  // Path substrings. If any are given, write a support unit that defines the reachable functions of the matching files.
+  // Path substrings. If any are given, the output is a support unit (support.h) for their files' reachable functions.
   std::set<std::string> supported_files;
   std::set<std::string> whole_files;  // Path substrings. Treat every function in a matching file as reachable.
 

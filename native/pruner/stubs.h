@@ -13,7 +13,7 @@ bool can_be_stub(const Unit& unit, const Declaration& definition);
 // Say whether a member is a constructor, or a using-declaration that inherits constructors.
 bool gives_constructor(const Unit& unit, const Declaration& member);
 
-// Say whether a member of unknown form could be a constructor, or could inherit constructors.
+// Say whether a member that the parser could not classify could be a constructor, or could inherit constructors.
 bool may_hide_constructor(const Unit& unit, const Declaration& definition, const Declaration& member);
 
 // Say whether the text only names types, without using their members or creating values.

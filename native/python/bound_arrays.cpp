@@ -60,7 +60,7 @@ void BoundArrays::add_operand(PyObject* array) {
       if (is_operators_) refuse_new_overlap(entry, address);
       if (entry.index != kNotPassed) call->arguments.frame().pack_address(entry.index, address);
     } else if (exporter_of(entry.watch.object()) == Exporter::unusual) {
-      return;  // Python re-reads this array at every run, so its baseline need not be updated.
+      return;  // Python describes such an array anew at every run, so accept() need not record its state.
     }
     entry.watch.accept();
   } catch (Refusal& refusal) {
@@ -69,7 +69,7 @@ void BoundArrays::add_operand(PyObject* array) {
   }
 }
 
-// Refuses a move that may change which arrays overlap. The operator planned its copies and zeroing at bind time.
+// Refuses a new address that may change which arrays overlap: Op.bind chose what to copy and zero from the overlaps.
 void BoundArrays::refuse_new_overlap(const Entry& moved, char* address) const {
   Array array = moved.watch.array();
   array.data = address;
@@ -83,7 +83,6 @@ void BoundArrays::refuse_new_overlap(const Entry& moved, char* address) const {
   }
 }
 
-// Copies an array again if its elements have changed.
 [[gnu::noinline]] void BoundArrays::copy_again(Copy& copy, Call& call) {
   PyObject* object = copy.array.get();
   try {
@@ -99,7 +98,7 @@ void BoundArrays::refuse_new_overlap(const Entry& moved, char* address) const {
     if (size != copy.elements.size()) refuse_with_text("changed", "shape or strides");
     if (size == 0 || std::memcmp(copy.elements.data(), array.data, size) == 0) return;
 
-    // An earlier launch may still be reading the struct's copy on the device.
+    // Refuse to change a struct that was copied to the device, since an earlier launch may still be reading it there.
     const bool is_field = copy.index >= call.plan.argument_count;
     if (is_field && call.arguments.frame().needs(call.plan.parameters[copy.index].owner, Frame::kDeviceCopy)) {
       refuse_with_text("changed", "elements");

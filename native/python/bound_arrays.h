@@ -12,10 +12,9 @@ namespace kilnjit {
 class BoundArrays {
  public:
   BoundArrays() = default;
-  // Watches the arrays of a call that has been prepared.
   explicit BoundArrays(Call& call);
 
-  // Also watches an operator's argument. The C++ function may receive only a copy of this array, or only its sizes.
+  // Also watches an argument of a kilnjit.Op, even if the C++ function receives only a copy of it, or only its sizes.
   void add_operand(PyObject* array);
 
   // From now on, lets an array move only by a multiple of `bytes`, since the code was chosen for the array's alignment.
@@ -39,7 +38,7 @@ class BoundArrays {
     Watch watch;
     int index;  // The position of the argument or field, or kNotPassed.
     bool is_written;
-    bool can_follow;  // True if the frame has the only copy of the address, so that a move can be followed.
+    bool can_follow;  // True if only the packed arguments hold the address, so that it can be updated there.
   };
 
   struct Copy {

@@ -37,7 +37,7 @@ Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self
     return;
   }
   auto plan = std::make_unique<PythonPlan>(description);
-  // Another thread, or a step, may still be using the earlier plan.
+  // Keep the earlier plan alive: another thread, or a kilnjit.Step, may still be using it.
   plan->replaced.reset(callable.plan);
   callable.plan = plan.release();
 }
@@ -99,7 +99,8 @@ PyObject* choose(const Callable& callable, PyObject* const* args, size_t count, 
   return checked(PyDict_SetDefault(callable.choices, key.get(), chosen.get()));
 }
 
-// Resolves overloads, and calls `body` with the chosen callable and its plan. Retries if `body` throws Refined.
+// Resolves overloads, and calls `body` with the chosen callable and its plan. If `body` throws Refined, which carries
+// a replacement for the plan, installs the replacement and retries.
 template <class Body>
 PyObject* with_plan(PyObject* self, PyObject* const* args, size_t count, PyObject* keyword_names, Body&& body) {
   return guarded([&] {

@@ -42,7 +42,7 @@ PyObject* describe_value(PyObject*, PyObject* given) {
   return guarded([&]() -> PyObject* {
     PyObject* value = array_behind(given);
     Exporter exporter = exporter_of(value);
-    // Only Python can identify a device that has no DLPack device type.
+    // Have Python describe a tensor, because only Python can identify a device that has no DLPack device type.
     if (exporter == Exporter::torch) exporter = Exporter::unusual;
     ScopedHold hold;
     Array array;

@@ -1,4 +1,4 @@
-// Defines the module kilnjit._core. It links no CUDA, torch or NumPy library, and opens the driver at the first launch.
+// Defines the module kilnjit._core. It links no CUDA, torch or NumPy library. The first launch opens the GPU driver.
 #include "core/ascend/table.h"
 #include "core/cuda/table.h"
 #include "core/dtype.h"

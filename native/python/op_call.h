@@ -126,7 +126,7 @@ class OpCall {
   const Array* argument_arrays_[kMaxValues];
   int64_t slots_[kMaxValues];
   PyObject* kept_[kMaxArrays];
-  Hold holds_[4 * kMaxArrays];  // An array and its contiguous copy may each need two Holds.
+  Hold holds_[4 * kMaxArrays];  // Up to two Holds for each array, and two for its contiguous copy.
   int64_t output_sizes_[kMaxArrays * kMaxRank];
 };
 

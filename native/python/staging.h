@@ -1,4 +1,4 @@
-// The copying and zeroing that an operator does around its C++ function. A kilnjit.Step repeats them at each run.
+// The array copying and zeroing that a kilnjit.Op does around its C++ function. A kilnjit.Step repeats it at each run.
 #pragma once
 
 #include <vector>
@@ -17,14 +17,14 @@ struct Staging {
 
   void before() const;
   void fill_copies() const;
-  // Copies written arrays back to their originals. Takes the function's result, and returns the operator's result.
+  // Copies each written copy back to its original. Takes the C++ function's result, and returns the Op's result.
   PyObject* after(Ref result) const;
   int traverse(visitproc visit, void* arg) const;
 
   std::vector<Copy> copies;
   std::vector<Ref> zeroed;
-  std::vector<Ref> written;  // The call writes these, and autograd may have saved them.
-  std::vector<Ref> watched;  // A step refuses to run while one of these arguments needs a gradient.
+  std::vector<Ref> written;  // torch is told that the call writes these, since autograd may have saved them.
+  std::vector<Ref> watched;  // A Step refuses to run while one of these arguments needs a gradient.
   Ref outputs;               // An array, a tuple of arrays or None. If null, `after` returns the function's result.
 };
 

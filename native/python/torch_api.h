@@ -18,7 +18,7 @@ inline const torch::Tensor& torch_tensor_in(PyObject* object) {
   return *reinterpret_cast<const torch::Tensor*>(object + 1);
 }
 
-// Reads a tensor as an Array. Refuses an unreadable tensor, a lazy view, or a tensor without memory.
+// Reads a tensor as an Array. Throws a Refusal if it is unreadable, has no memory, or is a lazy view like x.conj().
 Array read_torch_tensor(PyObject* object);
 
 // Returns false only if this thread has no trace, dispatch mode or transform. Works even if the layout test failed.
@@ -27,7 +27,7 @@ bool torch_may_be_tracing();
 // Says whether this thread is in the kernel of a torch operator. Works even if the layout test failed.
 bool is_in_torch_operator();
 
-// Says whether every direct read of torch's structures has passed its test.
+// Says whether all the code that reads torch's internal structures directly has passed its run-time test.
 bool reads_torch_directly();
 
 }  // namespace kilnjit

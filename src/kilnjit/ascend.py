@@ -115,7 +115,7 @@ def _program(path: StrPath, verbose: bool = False, **options: Any) -> Program:
 
 
 def _entry_in(library: bytes, path: str) -> tuple[EntryPoint | None, bool]:
-    """Return (entry point, is for the simulator). The entry point is None if kilnjit did not build the library."""
+    """Return (entry point, whether built for the simulator). The entry point is None unless kilnjit built it."""
     elf = read_elf(library)
     if elf is None:
         raise LoadError(f"{path} is not a whole shared library.")

@@ -1,4 +1,4 @@
-// Opens the CUDA driver and manages its contexts. One-time driver calls are made by kilnjit/_devices/cuda/driver.py.
+// Opens the CUDA driver and manages its contexts. Driver calls needed only once are in kilnjit/_devices/cuda/driver.py.
 #pragma once
 
 #include <cstddef>
@@ -45,7 +45,6 @@ struct Driver {
 const Driver& driver();
 bool is_driver_usable();
 
-// Throws DeviceError unless `result` is success.
 void check(Result result, const char* action);
 
 // Returns the stream's green context (a context limited to some of the GPU's multiprocessors), or null.

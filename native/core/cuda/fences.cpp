@@ -15,7 +15,7 @@ struct FenceState {
 };
 
 constexpr size_t kMaxSpareFences = 64;
-// Passed fences, kept for reuse. Leaked, since threads may still launch kernels while the process exits.
+// Completed fences, kept for reuse. Leaked, since threads may still launch kernels while the process exits.
 auto& spare_fences = *new std::vector<FenceState*>;
 
 void* graph_being_recorded(void* stream) {
@@ -29,7 +29,7 @@ FenceState* new_graph_fence(void* graph) {
   auto* fence = new FenceState;
   const auto on_destruction = [](void* data) { static_cast<FenceState*>(data)->graph_is_gone = true; };
   void* user_object;
-  // If either call fails, the fence never passes.
+  // If either call fails, the fence never completes.
   if (driver().create_user_object(&user_object, fence, on_destruction, 1, kNoDestructorSync) == 0) {
     driver().graph_retain_user_object(graph, user_object, 1, kMoveUserObject);
   }

@@ -113,7 +113,7 @@ def compiled_prototype(program: Program, entry: EntryPoint, is_one_of_several: b
 
 
 def pick(name: str, candidates: Sequence[Prototype], try_one: Callable[[Prototype], T]) -> T:
-    """Return `try_one(candidate)` for the only candidate that fits. As in C++, a non-template beats a template."""
+    """Return `try_one(candidate)` for the one candidate where it succeeds. As in C++, non-templates beat templates."""
     if len(candidates) == 1:
         return try_one(candidates[0])
     fitting = []

@@ -45,7 +45,7 @@ def has_host_functions(sources: Sources) -> bool:
 
 
 def own_kernels(sources: Sources, kernels: Sequence[str]) -> list[str]:
-    """Filter kernel symbols down to those from the sources rather than from headers. If none is left, return all."""
+    """Return the kernel symbols that come from the sources and not from headers. If there are none, return all."""
     # A macro may hide a kernel's definition, so treat any mention of the name, other than a launch, as a definition.
     code = " ".join(map(code_of, sources.peek()))
     mentioned = set(re.findall(r"\b\w+\b(?!\s*<)", code))
@@ -117,8 +117,6 @@ def not_one_kernel(sources: Sources, kernels: Sequence[str], entries: Sequence[E
 
 
 def ambiguous(entries: Sequence[EntryPoint], on_device: bool) -> ArgumentError:
-    """Explain that a name refers to several entry points."""
-
     def types(entry: EntryPoint) -> str:
         if entry.signature:
             return ", ".join(type.text for type in entry.signature.types)
@@ -135,7 +133,6 @@ def ambiguous(entries: Sequence[EntryPoint], on_device: bool) -> ArgumentError:
 
 
 def unusable(entry: EntryPoint) -> ArgumentError:
-    """Return the error for an entry point that was compiled but cannot be called from Python."""
     advice = ""
     if entry.problem == symbols.NOT_A_KERNEL:
         advice = f" Call it as {how_to_get(entry.name, False)}(...)."
@@ -162,7 +159,6 @@ def check_dtypes(sources: Sources, names: Sequence[str], entries: Sequence[Entry
 
 
 def no_kernels(sources: Sources, name: str | None) -> ArgumentError:
-    """Return the error for requesting a kernel from a back end that does not support kernels."""
     if problem := _toolchains.get(sources.backend).why_no_kernels():
         return ArgumentError(problem)
     call = f"lib[{name!r}](...)" if name else "lib.name(...)"

@@ -1,4 +1,4 @@
-"""Checks a template variant, chosen from a token scan that may be wrong, against what the compiler reports."""
+"""Checks a template instance against what the compiler reports, since the token scan that chose it may be wrong."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _ADVICE = "Give the function a single declaration, outside any macro, or give it
 def check_declaration(prototype: Prototype, entry: EntryPoint) -> None:
     """Raise ArgumentError unless the compiler confirms the scanned template parameters and default values."""
     declared = entry.declared
-    if declared is None or prototype.kinds:  # Skip old bundles, and prototypes that came from the compiler.
+    if declared is None or prototype.kinds:  # Old bundles lack `declared`. `kinds` is set only by the compiler.
         return
     names = tuple(parameter.name or "" for parameter in prototype.template_parameters)
     if names and names != declared.template_names:
@@ -52,7 +52,8 @@ def check_deduction(prototype: Prototype, entry: EntryPoint, dtypes: Mapping[int
 def _differs(proposed: str | None, confirmed: str, names: Collection[str]) -> bool:
     """Say whether two default values differ.
 
-    Python can evaluate only built-in words and `names`. It never uses any other default, so those are not compared.
+    kilnjit evaluates a default only if all its identifiers are built in, like `true` or `int`, or are in `names`.
+    It never uses any other default, so such a default counts as equal.
     """
     if proposed is None or proposed == UNKNOWN_DEFAULT:
         return False

@@ -36,10 +36,10 @@ class Prototype(NamedTuple):
     is_template: bool = False
     is_certain: bool = True  # The declaration is not inside an #if that could disable it.
     # The remaining fields are set only if the prototype comes from the compiler rather than the scan.
-    is_one_of_several: bool = False  # The name has other overloads, which Python may not be able to call.
+    is_one_of_several: bool = False  # The name has other overloads, even if Python cannot call them.
     # The dtypes that each parameter accepts, or None for a parameter that is not an array.
     array_dtypes: tuple[tuple[str, ...] | None, ...] = ()
-    kinds: tuple[str, ...] = ()  # See Type.kind.
+    kinds: tuple[str, ...] = ()  # The `Type.kind` of each parameter, such as "pointer".
 
     @property
     def types(self) -> str:

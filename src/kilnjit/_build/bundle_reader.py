@@ -133,10 +133,11 @@ class Bundle:
             yield bundle_format.entry_from_json(self._json(name), self._version)
 
     def _folder_of(self, recipe: Recipe) -> str:
-        """Return the zip folder of a recipe's entries. Older bundles hashed flags that torch ignores as link flags."""
+        """Return the zip folder of a recipe's entries. The folder's name is a hash of the recipe."""
         folder = folder_of(recipe)
         if folder in self._names_by_folder:
             return folder
+        # A torch build may have linker flags among its compile flags. Older bundles hashed those as link flags.
         rest, ignored = recipe.split_ignored_flags()
         return folder_of(rest._replace(link_flags=(*ignored, *rest.link_flags)))
 

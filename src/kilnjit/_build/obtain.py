@@ -88,7 +88,7 @@ def _count_hit(artifact: Artifact) -> Artifact:
 
 @contextlib.contextmanager
 def _recording(recipe: Recipe, settings: Settings) -> Iterator[None]:
-    """Log the recipe to KILNJIT_RECORD on success, and also if compiling was forbidden: the next bundle needs it."""
+    """Log the recipe to KILNJIT_RECORD. Do so even if compiling was forbidden, so that the next bundle includes it."""
     try:
         yield
     except NotPrebuiltError:

@@ -1,4 +1,4 @@
-"""Implements `kilnjit prebuild` and `kilnjit bundle`, which build what a run has recorded."""
+"""Implements `kilnjit prebuild` and `kilnjit bundle`, which build what a program has logged to KILNJIT_RECORD."""
 
 from __future__ import annotations
 

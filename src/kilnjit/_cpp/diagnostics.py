@@ -49,7 +49,7 @@ def errors(log: str) -> list[Diagnostic]:
 
 
 def is_in_binding(error: CompileError) -> bool:
-    """Say whether the first error was caused by the glue, and not by the source itself."""
+    """Say whether the first error was caused by kilnjit's generated binding code, and not by the user's source."""
     found = [] if isinstance(error, InterruptedBuildError) else errors(error.log)
     return bool(found) and BINDING in found[0].file + found[0].context
 

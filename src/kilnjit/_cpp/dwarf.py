@@ -290,7 +290,7 @@ def _enumerators(entry: Entry, type: Type) -> Iterator[tuple[str, int]]:
 
 
 def _record(form: str, entry: Entry, written: str) -> Record:
-    """Describe a resolved type as bind.h would. An unnamed type gets the name `written`."""
+    """Describe a type from `_resolved` in the form that bind.h reports. An unnamed type gets the name `written`."""
     if entry is None:
         return Record(form, "void", "void", 0, 0)
     name = type_table.clean_name(_qualified_name(entry) or written)

@@ -32,7 +32,6 @@ def in_namespace(scope: Sequence[str], code: str) -> str:
 
 
 def literal(text: str) -> str:
-    """Return any text as a C string literal."""
     escaped = re.sub(_NEEDS_ESCAPE, _octal_escapes, text)
     return f'"{escaped}"'
 

@@ -37,7 +37,7 @@ def code_of(source: bytes) -> str:
 
 
 def emptied_literals(source: bytes) -> list[str]:
-    """Return the original text of each literal that `code_of(source)` replaced with ""."""
+    """Return the original text of each literal that `code_of(source)` replaced with an empty string literal."""
     return [match[0] for match in COMMENT_OR_LITERAL.finditer(_logical_lines(source)) if _placeholder(match) == '""']
 
 

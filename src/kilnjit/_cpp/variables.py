@@ -84,10 +84,10 @@ def may_be_users(variable: str, on_device: bool) -> bool:
     return not (is_generated(variable) or _OF_A_LIBRARY.match(variable))
 
 
-# Cached, because every variant of a source gives the same result, and reading CUTLASS is slow.
+# Cached, because all template instances of a source give the same result, and scanning headers like CUTLASS's is slow.
 @functools.lru_cache(maxsize=8)
 def _classify_variables(found: tuple[_DataSymbol, ...], texts: UserCode) -> tuple[Variable, ...]:
-    """Decide from the user's text which variables are the user's own mutable state."""
+    """Decide from the source code which variables are the user's own mutable state."""
     identifiers = {item.name: _identifier(item.name) for item in found}
     wanted = set(identifiers.values())
     mentioned: set[bytes] = set()

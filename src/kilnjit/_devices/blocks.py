@@ -1,4 +1,4 @@
-"""Memory blocks for detecting out-of-bounds accesses. A *guard* is an unmapped range beside a block, which faults."""
+"""Memory blocks that detect out-of-bounds accesses. A *guard* is a range beside a block where any access faults."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def round_up(size: int, unit: int) -> int:
 
 
 class Block:
-    """Base class: memory without guards. A stray write is detected only if it changes the poison around an array."""
+    """Base class: memory without guards. A stray write shows only if it changes the filler bytes around an array."""
 
     guard_bytes = 0
 
@@ -47,10 +47,10 @@ class Block:
         pass
 
     def pad(self, side: Side, far_bytes: int) -> list[range]:
-        """Temporarily map memory over the start of one guard, so that accesses just outside the block do not fault.
+        """Temporarily map memory over the near end of one guard, so that accesses just outside the block do not fault.
 
         `far_bytes` covers that many more bytes of the guard, by repeatedly mapping one chunk that all blocks share.
-        Return the range next to the block and, with `far_bytes`, one mapping of the shared chunk.
+        Return the newly mapped range next to the block. With `far_bytes`, also return one range of the shared chunk.
         """
         return []
 

@@ -73,11 +73,11 @@ class Device:
         return None
 
     def target_if_different(self, built_for: Sequence[str], captured_on: str) -> str:
-        """Return the target to rebuild a captured binary for, or "" if the binary can already run on this device."""
+        """Return "" if a captured binary can run on this device. Otherwise return the target to rebuild it for."""
         return ""
 
     def note_stream_argument(self, stream: int) -> None:
-        """Adopt a stream that was a call's argument. Only needed where the call core does not report the stream."""
+        """Switch to the stream that a call was passed. Needed only if the C++ core does not report a call's stream."""
 
     def with_current_stream(self) -> Device:
         return self

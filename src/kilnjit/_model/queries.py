@@ -1,7 +1,7 @@
 """A query asks the compiler for a type's layout or a constant's value in a given source.
 
-A query is built, cached and bundled like a function. In `Recipe.entries`, text such as "the layout of Foo" replaces the
-function's name. In the resulting Artifact, the answer as JSON replaces the binary.
+A query is built, cached and bundled like a function. `Recipe.entries` holds text such as "the layout of Foo" where a
+function's name would be. The resulting Artifact holds the answer, as JSON, where the binary would be.
 """
 
 from typing import NamedTuple

@@ -92,7 +92,10 @@ class BaseFamily(abc.ABC):
         return [use.dtype for use in self.variant_in(scope).arrays[len(self.roles.spec.inputs) :]]
 
     def plan(self, given: Sequence[Operand | None], integers: Sequence[int], must_run: bool = False) -> PlannedCall:
-        """Check a call's sizes as the call core does. Empty outputs skip the argument checks, unless `must_run`."""
+        """Check a call's sizes as the C++ core does.
+
+        If all written arrays are empty, the call and its argument checks may be skipped, unless `must_run` is set.
+        """
         scope = self.bind_shapes(given, integers)
         with self.callee.labelling_errors():
             scope.check(self.rules.conditions)
@@ -222,7 +225,6 @@ class Family(BaseFamily):
 def instance(
     callee: Callee, roles: Roles, is_overloaded: bool, instantiation: Instantiation, arguments: Mapping[str, str]
 ) -> Function | Kernel:
-    """Return the callable for this overload with these template arguments."""
     if not is_overloaded and (callee.given_arguments or not roles.prototype.is_template):
         return callee.callable
     overload = template_args.split_name(callee.name)[2]

@@ -51,10 +51,10 @@ class FamilyRules(NamedTuple):
     conditions: tuple[Expression, ...]
     key: tuple[Expression, ...]  # The values of these expressions select the variant.
     is_tuned: bool = False  # If true, the call core calls `Op._choose` to select the variant.
-    # For each of `parameter_names`, whether a tuned operator is tuned separately for every value, as for an enum.
+    # For each of `parameter_names`: true if each value of the parameter is tuned separately, as an enum's values are.
     are_exact: tuple[bool, ...] = ()
     aligned_arrays: tuple[str, ...] = ()  # The arrays whose alignment is used in an expression.
-    # An expression uses the multiprocessor count, so each CUDA green context needs its own family.
+    # True if an expression uses the GPU's multiprocessor count. Each CUDA green context then needs its own family.
     uses_sms: bool = False
 
 
@@ -64,7 +64,7 @@ class ArgumentRule(NamedTuple):
     - "array": the input or output at `position`. "scratch": the scratch array at `position`.
     - "passed": the caller's argument for `parameter_names[position]`. "passed_or_default": the same, but None selects
       the C++ default. "read" and "written": the same, but the argument may be an array that is read or written.
-    - "constant", "expression": the field of that name.
+    - "constant" or "expression": this rule's `constant` or `expression` field.
     - "tuple": a tuple of `items`.
     - "tensor_map": the result of kilnjit.tensor_map. `items` holds the array and then the keyword values, and
       `constant` holds the keyword names.

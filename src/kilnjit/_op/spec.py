@@ -48,7 +48,7 @@ class MapSpec(NamedTuple):
 class Spec(NamedTuple):
     inputs: tuple[ArraySpec, ...]
     outputs: tuple[ArraySpec, ...]
-    values: Mapping[str, object]  # Unparsed, since only the prototype shows whether a str is an expression or C++.
+    values: Mapping[str, object]  # Unparsed: only the C++ declaration shows if a str is an Expression or C++ text.
     conditions: tuple[Expression, ...]
     zeroed: tuple[str, ...]
     maps: Mapping[str, MapSpec]

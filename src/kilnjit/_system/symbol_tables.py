@@ -62,7 +62,6 @@ class SymbolTable:
         self._hash_table = sections.get(".gnu.hash") if name == ".dynsym" else None
 
     def inline_variables(self) -> dict[str, int]:
-        """Map the name of each inline variable to its index."""
         return {self._name(entry): index for index, entry in enumerate(self._entries()) if entry.is_inline_variable}
 
     def definitions(self) -> dict[str, int]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 
 def why_not_private(path: str, trusts_superuser: bool = False) -> str:
-    """Say how another user could change or replace a file or folder, or return "" if none could."""
+    """Return a phrase that says how another user could change or replace a file or folder, or "" if none could."""
     if problem := _why_others_can_change(path, trusts_superuser, is_ancestor=False):
         return problem
     problems = (_why_others_can_change(folder, trusts_superuser=True, is_ancestor=True) for folder in _ancestors(path))
@@ -16,7 +16,7 @@ def why_not_private(path: str, trusts_superuser: bool = False) -> str:
 
 
 def why_public(path: str, may_be_sticky: bool = False) -> str:
-    """Say how an arbitrary user could have written a file or folder, or return "" if only its owner or group could.
+    """Return a phrase that says how any user could have written a path, or "" if only its owner or group could.
 
     This check is weaker than `why_not_private`. It is for paths that the user chose, and may share on purpose. With
     `may_be_sticky`, a sticky folder like /tmp passes, and the caller must check each entry that it uses there.

@@ -42,7 +42,7 @@ class Backend(Protocol[Tools]):
     has_ptx: bool = False
 
     def _module(self, name: str) -> Any:
-        """Import a module of this back end lazily, since a warm start does not need the module."""
+        """Import a module of this back end lazily, since a run that finds everything cached does not need it."""
         return importlib.import_module(f"{__package__}.{self.name}.{name}")
 
     # Choosing a target. Targets are passed as tuples, because one binary can hold code for several architectures.
@@ -68,7 +68,7 @@ class Backend(Protocol[Tools]):
         return wanted in built_for
 
     def distance_to_device(self, built_for: Sequence[str], device_target: str) -> int | None:
-        """Return the gap between a device and the closest target that runs on it. None means that no target does."""
+        """Return how much older than the device the newest target that runs on it is. Return None if none runs."""
         return 0 if device_target in built_for else None
 
     def common_devices(self) -> list[str]:

@@ -30,7 +30,7 @@ class ReferenceChecks:
             raise CaptureError(f"{reference.label} does not work on random inputs. Call it once outside jit")
         if self._measurement.survey.may_lack_state and reference not in self._call.refusals:
             raise CaptureError(f"{reference.label} does not work in another process, which may lack some of its state")
-        # After an exception or a failing status, just return. The real call then runs the reference and raises.
+        # Usually just return after an exception or a failing status: the reference will raise in the real call too.
         if result.verdict != Verdict.FAILURE or (is_timed and self._rules.is_plain_call):
             raise self._error(reference, f"fails on this call: {result.detail or result.problem}")
 

@@ -38,7 +38,7 @@ class FamilySetup(NamedTuple):
     families: Mapping[Candidate, Family]  # The reference comes first.
     operators: Mapping[Candidate, _core.Operator]  # For each candidate, an untuned operator with its settings.
     device: Device
-    hardware: object  # Included in each call's `kind`, so that a comparison is reused only on similar devices.
+    hardware: object  # Part of each call's `kind` key, so that tuning results are reused only on similar devices.
 
 
 class _Change(NamedTuple):
@@ -50,7 +50,7 @@ class _Change(NamedTuple):
 
 
 class OperatorCall(TunableCall):
-    may_drop_strides = True  # The declaration derives the strides from the arrays.
+    may_drop_strides = True  # The operator's declaration computes any stride arguments from the arrays.
 
     def __init__(self, setup: FamilySetup, scope: Scope, arrays: Sequence[Array | None], arguments: Arguments) -> None:
         """`arrays` lists the inputs and then the outputs, with None for an output that the caller did not pass."""
@@ -77,7 +77,8 @@ class OperatorCall(TunableCall):
         values = [*seen, *self._passed]
         are_exact = [False] * len(seen) + list(family.rules.are_exact)
         self.kind = (_core.kind_of(values, are_exact, True), setup.hardware)
-        # `wide_kind` ignores factors of 3, 5 and 7 only in named dimensions, since synthetic calls vary no other size.
+        # `kind` groups similar calls, in part by whether 3, 5 and 7 divide their sizes. `wide_kind` drops that
+        # distinction, but only for named dimensions, since synthetic calls vary no other size.
         unnamed = [array if rule.has_any_shape else None for array, rule in zip(seen, family.rules.arrays, strict=True)]
         odd_factors = _core.kind_of([*unnamed, *self._passed], are_exact, True)
         self.wide_kind = (_core.kind_of(values, are_exact, False), odd_factors, setup.hardware)

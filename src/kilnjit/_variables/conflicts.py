@@ -14,12 +14,12 @@ class User(NamedTuple):
 
     function: str  # Without template arguments.
     meaning: object  # The build options that affect how the source is parsed, such as macros.
-    unit: str  # The id of the source file if the variable is known to be static there, or else "".
+    unit: str  # If the variable is known to be `static` in one source file, that file's id. Otherwise "".
 
     def expects_to_share(self, other: User) -> bool:
         """Say whether a program could expect these two functions to see each other's writes.
 
-        Two builds of one function with different macros are exempt: each is expected to have its own tables and caches.
+        Two builds of one function with different macros do not share: each should have its own tables and caches.
         """
         if self.unit and other.unit and self.unit != other.unit:
             return False

@@ -1,4 +1,4 @@
-"""Combines the sharing of host variables and of device variables. A library with one host binary needs neither."""
+"""Lets a library's binaries share their host and device variables. Not needed if there is just one host binary."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ class Sharing:
             self.device.add_host_code(instance, image)
 
     def use(self, instance: Instance, entry: EntryPoint, is_mirrored: bool) -> None:
-        """Record a host function's first call. If `is_mirrored`, the function's Mirror records device variables."""
+        """Record the variables that a host function uses, just before its first call.
+
+        If `is_mirrored`, skip the device variables: a Mirror wraps the function's calls, and records those itself.
+        """
         self.host.use(instance, entry)
         if not is_mirrored:
             self.device.note_earlier(self.uses_of_function(instance, entry))

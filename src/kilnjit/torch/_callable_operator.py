@@ -36,7 +36,7 @@ def _check_keywords(function: Function | Kernel, outputs: object, computed: obje
 
 
 class CallableOperator:
-    """Runs a C++ function as a torch operator. A *rule* is a user's function or constant that supplies a parameter."""
+    """Runs a C++ function as a torch operator. A *rule* is a user's function or constant that yields one argument."""
 
     is_native = False
 
@@ -144,7 +144,7 @@ class CallableOperator:
         return _schemas.defer_cpp_defaults(values)
 
     def run(self, *arguments: object) -> Any:
-        """Run the operator from torch's wrappers. They disable autograd, so re-enable it for `_apply_rules`."""
+        """Run the operator inside torch's custom_op wrappers. They disable autograd, but `_apply_rules` needs it."""
         core = self._torch_core
         if core.is_inference_mode_enabled():
             return self._run(arguments)
@@ -182,7 +182,7 @@ class CallableOperator:
     def _apply_rules(self, values: Values) -> None:
         """Run the rules, and store their results in `values`. Raise if a result needs a gradient, which would be lost.
 
-        To detect that, enable gradient tracking even under no_grad: a compiled graph uses no_grad during training too.
+        To detect that, track gradients even under no_grad, because torch.compile uses no_grad even in training.
         """
         core = self._torch_core
         was_off = not (core.is_grad_enabled() or core.is_inference_mode_enabled())

@@ -1,4 +1,4 @@
-"""Runs a call with different array addresses and poison bytes. If the outputs differ between runs, finds the cause."""
+"""Runs a call with different array addresses and *poison* (filler bytes). If the outputs differ, finds the cause."""
 
 from __future__ import annotations
 
@@ -67,8 +67,9 @@ class Examination:
     def _run_exactly(self) -> None:
         """Run with each array touching a guard page, regardless of the array's original alignment.
 
-        These runs go first, because in the aligned runs a stray read could use poison as an index and implicate the
-        wrong array. Outputs are not compared here, since a different alignment may change the order of a sum.
+        These runs go first. A run that keeps the alignment leaves poison beside each array. A stray read could use that
+        poison as an index, and implicate the wrong array. Outputs are not compared here, since a different alignment
+        may change the order of a sum.
         """
         for aligned in (_FIRST.placement, _SECOND.placement):
             exact = aligned._replace(is_exact=True)
@@ -122,7 +123,7 @@ class Examination:
             return Likeness.DIFFERENT in self._differences(earlier, again).values()
 
     def _is_cause(self, changed: Setting, first: SavedOutputs) -> bool:
-        """Rule out a race: the outputs must differ again with the change, and must not differ without it."""
+        """Rule out a race: the outputs must differ from `first` again under `changed`, but not under _FIRST."""
         return self._differs_in(changed, first) and not self._differs_in(_FIRST, first)
 
     def _find_cause(self, first: SavedOutputs, second: SavedOutputs) -> list[Finding]:

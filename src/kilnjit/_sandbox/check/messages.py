@@ -24,7 +24,7 @@ class CheckRequest(NamedTuple):
     tries_exact: bool = True
     # If set, the device faulted with this placement, and elimination.py should find the array responsible.
     faulted_with: Placement | None = None
-    pads_far: bool = False  # Elimination should also map the distant memory that an overflowed index reaches.
+    pads_far: bool = False  # elimination.py should also map the distant memory that an overflowed index reaches.
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def check_saved_call(sandbox: Sandbox, manifest: Manifest, folder: str, scratch_
     unchecked = list(doubts)
     outcome = _examine(sandbox, request)
     if outcome.fault and (not outcome.placement or outcome.placement.is_exact):
-        # Placing arrays flush against a guard misaligns them, which can break a correct call. Retry aligned only.
+        # Placing an array right against a guard page misaligns it, which can break a correct call. Retry without that.
         text = outcome.fault.text
         outcome = _examine(sandbox, request._replace(tries_exact=False))
         if not outcome.fault:
@@ -63,7 +63,7 @@ def check_saved_call(sandbox: Sandbox, manifest: Manifest, folder: str, scratch_
     for finding in outcome.findings:
         firsts.setdefault((finding.kind, finding.parameter), finding)
     findings = list(firsts.values())
-    if findings:  # The sandbox may lack a global that holds a length, so even an overrun may be a false alarm.
+    if findings:  # Even an overrun may be a false alarm, if a length is in a global that the sandbox did not get.
         _refuse_if_in_doubt(findings[0].message, notes_of(manifest, NoteKind.FRESH_STATE))
     if outcome.fault:
         message = f"{base_name(manifest.name)} {outcome.fault.text.rstrip('.')}"
@@ -79,7 +79,7 @@ def _examine(sandbox: Sandbox, request: CheckRequest) -> CheckOutcome:
     outcome = _ask(sandbox, request)
     if not (outcome.fault and outcome.fault.is_bad_address and outcome.fault.address is None):
         return outcome
-    for pads_far in (False, True):  # The fault has no address, so find its array by elimination.
+    for pads_far in (False, True):  # The faulting address is unknown, so find the array at fault by elimination.
         found = _ask(sandbox, request._replace(faulted_with=outcome.placement, pads_far=pads_far))
         if not found.fault:
             return outcome._replace(findings=found.findings, fault=None) if found.findings else outcome

@@ -15,13 +15,13 @@ from kilnjit._sandbox.comparison.buffers import CHUNK_BYTES, RegionBuffer
 from kilnjit._sandbox.comparison.messages import ComparisonRequest, RunResult, Style, Verdict
 
 _FIRST_LOOK_BYTES = 1024
-_LARGE_RTOL = 0.05  # Large inputs magnify rounding errors (as in a softmax), so only gross errors count for them.
+_LARGE_RTOL = 0.05  # For tests with large input values, which magnify rounding errors (as in a softmax).
 
 
 def compare(
     name: str, view: View, expected: RegionBuffer, actual: RegionBuffer, fill: int, request: ComparisonRequest
 ) -> RunResult | None:
-    """Describe the first element that differs by more than the tolerances. `actual` held `fill` before the run."""
+    """Describe the first element that differs beyond the tolerances. `actual` was prefilled with the byte `fill`."""
     for index, start, size in _pieces(view, actual.chunks_unlike(expected)):
         wanted, got = _read(expected, start, size), _read(actual, start, size)
         addresses = ctypes.addressof(wanted), ctypes.addressof(got)

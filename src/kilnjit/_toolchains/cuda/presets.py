@@ -23,7 +23,7 @@ _CUTLASS_DEFINES = {
 
 
 def with_flags(options: Options, settings: Settings) -> Options:
-    # As ordinary flags, the variables' words also reach NVRTC, and their paths get the usual handling.
+    # nvcc could read these variables itself, but as ordinary flags they also reach NVRTC, and their paths are handled.
     before = flags.read(settings.words("NVCC_PREPEND_FLAGS"))
     after = flags.read(settings.words("NVCC_APPEND_FLAGS"))
     options = options._replace(flags=tuple(_normalized(before + options.flags + after)))

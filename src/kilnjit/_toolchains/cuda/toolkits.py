@@ -65,7 +65,6 @@ class Toolkit(NamedTuple):
 
 
 def at(root: str, why: str, explicit: bool = False) -> Toolkit:
-    """Describe the toolkit in the folder `root`."""
     nvcc = f"{root}/bin/nvcc"
     command = (nvcc,) if os.access(nvcc, os.X_OK) else ()
     return Toolkit(os.path.realpath(root), why, explicit, command)

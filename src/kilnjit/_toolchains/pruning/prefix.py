@@ -1,4 +1,4 @@
-"""Preprocesses the torch headers at the top of a source once, and the rest of the source at each build.
+"""Preprocesses the torch headers at the top of a source only once. Each build preprocesses just the rest.
 
 A source's *prefix* is its leading `#include <...>` lines, up to the last large torch header. The preprocessor's state
 after each large header is cached as a *layer* (see layers.py). Sources that start alike share their first layers.
@@ -87,7 +87,8 @@ def _obtain_prefix(workspace: Workspace, name: str, command: Sequence[str], head
     for left_out in [own_macros, set()] if own_macros else [set()]:
         poisoned = sorted({module_name.MACRO, *left_out})
         shared_command = _shareable(command, poisoned)
-        # Skip if a remaining flag mentions a poisoned name. g++ does not report uses inside a -D definition.
+        # `#pragma GCC poison` detects any use of these macros by a header, but not a use inside a -D definition.
+        # So skip this attempt if a remaining flag mentions one.
         if set(poisoned).isdisjoint(re.findall(r"\w+", " ".join(shared_command))):
             with contextlib.suppress(UsesPoisonedMacro):
                 return _obtain_layers(workspace, name, Preprocessor(shared_command, poisoned), headers)
@@ -95,7 +96,7 @@ def _obtain_prefix(workspace: Workspace, name: str, command: Sequence[str], head
 
 
 def _obtain_layers(workspace: Workspace, name: str, preprocessor: Preprocessor, headers: Sequence[str]) -> list[Layer]:
-    """Return a layer for each large header that is not yet included. Stop at the first unusable layer."""
+    """Return a layer for each large header that no earlier layer includes. Stop at the first unusable layer."""
     stack: list[Layer] = []
     pending = []
     for header in headers:

@@ -1,4 +1,4 @@
-"""Builds an NPU source for PTO's CPU simulator: preprocess, check the guards, rewrite the launches, compile."""
+"""Builds an NPU source for PTO's CPU simulator: preprocess, check the #if guards, rewrite the launches, compile."""
 
 from __future__ import annotations
 
@@ -186,7 +186,7 @@ def _refuse_waits(lines: guards.Lines) -> None:
 
 
 def _marker_of_bfloat16(lines: guards.Lines, unit: bytes) -> str | None:
-    """Return a line marker that attributes an error to the first use of bfloat16, or None if bfloat16 is unused."""
+    """Return None if bfloat16 is unused. Otherwise return a line marker that makes an error point at its first use."""
     if b"bfloat16" in unit:
         return '# 1 "a template argument"'
     for (file, number), line in lines.items():

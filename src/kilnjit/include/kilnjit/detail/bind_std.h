@@ -1,8 +1,8 @@
 // Lets a host function take and return std::string, string_view, vector, optional, pair and tuple, and take std::span.
 //
 // A span is packed as an address and a count. The others are sent as bytes, in the format of _call/containers.py:
-// - A number, a pointer or a plain struct is its own bytes.
-// - A string, a vector or an optional is a count of 8 bytes, and then that many elements.
+// - A number, a pointer or a plain struct is sent as it lies in memory.
+// - A string, a vector or an optional is an 8-byte count, and then that many elements.
 // - A pair or a tuple is its elements, one after another.
 // A flag byte precedes the whole value. If the flag is 1, the C++ object's raw bytes follow instead of this format.
 //
@@ -90,7 +90,7 @@ struct KjCodec<KjT&> : KjReference<KjT> {};
 template <class KjT>
 struct KjCodec<KjT&&> : KjReference<KjT> {};
 
-// In a container's record, kj_rank holds the number of element types.
+// In the KjRecord that describes a container, kj_rank holds the number of element types.
 template <class KjT, int KjHow, class... KjElements>
 struct KjContainer {
   static constexpr bool kj_passable = kj_sum<!KjCodec<KjElements>::kj_passable...>() == 0;
@@ -205,7 +205,7 @@ struct KjValue<KjTemplate<KjArgs...>, KjHow, typename KjIf<KjFormOf<KjTemplate>:
 template <template <class...> class KjTemplate, class... KjArgs, int KjHow>
 struct KjValue<const KjTemplate<KjArgs...>, KjHow> : KjValue<KjTemplate<KjArgs...>, KjHow> {};
 
-// A span has two records: one for the span itself, and one for a pointer to its elements.
+// Two KjRecords describe a span: one for the span itself, and one for a pointer to its elements.
 template <class KjItem, KjSize KjExtent>
 struct KjSpanned {
   using kj_pointer = KjItem (*)[KjExtent];

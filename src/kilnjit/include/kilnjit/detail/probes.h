@@ -1,4 +1,4 @@
-// Compile-time probes for which of a struct's fields have initialisers, and whether an initialiser uses other fields.
+// Compile-time tests that find which of a struct's fields have initialisers, and whether those use other fields.
 // _cpp/initializers.py generates the lines that use these macros, and reads their results.
 #pragma once
 
@@ -125,7 +125,8 @@ struct KjAny {
   KILNJIT_ANSWER bool kilnjit_aggregate_##id = __is_aggregate(kilnjit_struct_##id);                             \
   }
 
-// Stores whether the field at `path` has an initialiser. Reads a named object, because NVRTC zero-fills temporaries.
+// Stores whether the field at `path` has an initialiser. The field is read from a named object, because NVRTC
+// zero-fills temporaries, which would make every field look initialised.
 #define KILNJIT_IS_INITIALIZED(id, number, path)                                                             \
   template <class KjT>                                                                                       \
   KILNJIT_CONSTEXPR auto kilnjit_read_##id##_##number()                                                      \
