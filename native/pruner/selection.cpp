@@ -193,7 +193,8 @@ class Selector {
   }
 
   void keep_without_body(const Declaration& function, const Context& context) {
-    // Drop an out-of-class definition, as the class declares the member. But the class declares no specialization.
+    // Drop an out-of-class definition, since the class declares the member. A specialization must stay declared,
+    // because the class does not declare it.
     const bool is_specialization =
         unit_.is(function.range.begin, "template") && unit_.is(function.range.begin + 2, ">");
     if (function.name.parts.size() > 1 && !is_specialization) return;
@@ -393,7 +394,7 @@ Selection select(Unit& unit, const Options& options) {
   SymbolTable& table = *new SymbolTable(unit);
   Policy policy(unit, table, options);
   const DeclarationIndex& declarations = *new DeclarationIndex(unit, table, policy);
-  // Kernel-only output is small, so for it the first pass can afford to keep every body that could be called.
+  // Kernel-only output is small, so for it the guessing pass can afford to keep every body that could be called.
   const Reach guess = options.keeps_all_bodies || options.wants_only_kernels() ? Reach::kPossible : Reach::kLikely;
   const auto search = [&](Pass pass, Reach reach) -> Selector& {
     policy.start(pass);
