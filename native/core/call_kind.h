@@ -1,5 +1,5 @@
 // Groups calls with similar arguments into "kinds". The tuner checks a candidate kernel on some calls of a kind, and
-// then trusts it for the whole kind. Saved tuning results record kinds, so changing these rules voids their checks.
+// then trusts it for the whole kind. Saved tuning results list the checked kinds, so a change here voids those lists.
 #pragma once
 
 #include <bit>
@@ -22,7 +22,7 @@ class CallKind {
   static constexpr int64_t kAlignment = 16;
 
   // With `tracks_odd_factors`, the kind also records whether 3, 5 and 7 divide each size. Otherwise it is a coarser
-  // "wide kind". The tuner checks a whole wide kind with one generated size that is not divisible by 3, 5 or 7.
+  // "wide kind". To check a whole wide kind at once, the tuner generates a size in it that 3, 5 and 7 do not divide.
   explicit CallKind(bool tracks_odd_factors) : tracks_odd_factors_(tracks_odd_factors) {}
 
   int64_t value() const { return static_cast<int64_t>(hash_ >> 1); }

@@ -32,7 +32,7 @@ enum class Dtype : uint8_t {
   record,   // structures and untyped bytes
   swapped,  // any number in the other byte order
   object,   // Python objects, which no parameter takes
-  none,     // an optional input of an operator that was given as None
+  none,     // None, passed for an optional input of a `kj.op`
   other,
 };
 

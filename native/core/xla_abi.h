@@ -6,7 +6,7 @@
 
 namespace kilnjit::xla {
 
-// The handlers need nothing newer than this FFI version. XLA rejects them if it no longer supports the version.
+// The handlers need nothing newer than this FFI version. An XLA that has dropped this version rejects the handlers.
 constexpr int kMajorVersion = 0;
 constexpr int kMinorVersion = 1;
 

@@ -1,4 +1,4 @@
-// Runs an operator as an XLA FFI call, on XLA's threads and without Python.
+// Runs a `kj.op` as an XLA FFI call, on XLA's threads and without Python.
 //
 // When JAX traces a call, Python checks and packs the arguments, and registers the constant parts as an XlaCall with a
 // key. At run time, XLA passes the handler the key, the buffers, and the sizes and scalars (see xla_values.h).
@@ -36,7 +36,7 @@ struct XlaCall {
   std::function<LoadedKernel&(const ContextScope&)> kernel_in;
 };
 
-// Returns false if the key is already registered. Otherwise, everything that `call` points to must never be freed.
+// Returns false if the key is already registered. After a true result, never free anything that `call` points to.
 bool register_xla_call(int64_t key, XlaCall call);
 
 xla::Error* run_xla_call_on_cpu(xla::CallFrame* frame);

@@ -58,7 +58,7 @@ std::vector<Word> declared_names(const Unit& unit, const Declaration& declaratio
 // the body to evaluate a constant or to deduce the return type.
 bool can_lose_body(const Unit& unit, const Declaration& function);
 
-// Say whether another object file can define the function. Callers exclude class templates and anonymous namespaces.
+// Say whether another object file can define the function. It must not be in a class template or anonymous namespace.
 bool can_be_compiled_apart(const Unit& unit, const Declaration& function, bool is_member);
 
 // A function with an `auto` parameter is a template too.

@@ -1,5 +1,5 @@
-// An Exporter says how to read the values of a Python type. kilnjit/_call/exporters.py classifies each type once, and
-// exporter_of caches the result.
+// Exporter is an enum of the ways to read a Python object as an argument. kilnjit/_call/exporters.py chooses the way
+// once for each Python type, and exporter_of caches the result.
 #pragma once
 
 #include "core/device_table.h"

@@ -34,7 +34,7 @@ struct NumpyArray {
   int flags;
 };
 
-// The object's exporter must be `numpy`.
+// The object must be a NumPy array: exporter_of(object) is Exporter::numpy.
 inline const NumpyArray& numpy_array_in(PyObject* object) { return *reinterpret_cast<NumpyArray*>(object); }
 
 // Keeps an Array's memory, shape and strides alive. It has no constructor, so that an unused Hold costs nothing.
@@ -58,7 +58,7 @@ struct ScopedHold : Hold {
   ~ScopedHold() { release(); }
 };
 
-// Returns false if the object is not an array, and refuses an array that cannot be read. `hold` must have been reset.
+// Returns false if the object is not an array. Throws a Refusal for an unreadable array. Call hold.reset() first.
 bool read_array(PyObject* object, Exporter exporter, Array& array, Hold& hold);
 
 // Like read_array, but returns false for an unreadable array. Packing the call's arguments reports the error later.
@@ -70,7 +70,7 @@ inline bool try_read_array(PyObject* object, Exporter exporter, Array& array, Ho
   }
 }
 
-// Like read_array, for an object whose exporter is `numpy`.
+// Like read_array, for an object that is known to be a NumPy array.
 void read_numpy(PyObject* object, Array& array);
 
 // Returns the element type of a writable, contiguous NumPy array of a built-in dtype. For other arrays, `size` is 0.

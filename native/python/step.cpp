@@ -18,11 +18,11 @@ namespace {
 struct Step {
   PyObject header;
   vectorcallfunc vectorcall;
-  Call* call;        // Null if the step makes no call.
-  Staging* staging;  // Null unless the step was bound from an operator.
+  Call* call;        // Null if there is nothing to call, because the arrays are empty.
+  Staging* staging;  // Copies and zeroes arrays around the call. Null unless the step was bound from a `kj.op`.
   BoundArrays* arrays;
-  PyObject* variant;  // Null unless the step was bound from an operator. `kept` owns the reference.
-  PyObject* kept;     // A list of the callable, and then everything that the frame points into.
+  PyObject* variant;  // Null unless the step was bound from a `kj.op`. `kept` owns the reference.
+  PyObject* kept;     // A list of the callable, and then everything that the packed arguments point into.
 };
 
 PyTypeObject step_type = make_type("kilnjit.Step", sizeof(Step), Py_TPFLAGS_HAVE_GC,
@@ -115,7 +115,7 @@ PyObject* describe_copies(PyObject* self, PyObject*) {
   return guarded([&] { return as_step(self).arrays->describe_copies(call_of(self)).release(); });
 }
 
-// Fills an operator's contiguous copies, as a run would. Returns False if the step makes no call.
+// Copies a `kj.op`'s strided arrays to their contiguous stand-ins, as a run would. Returns False if there is no call.
 PyObject* fill_copies(PyObject* self, PyObject*) {
   return guarded([&] {
     as_step(self).arrays->refresh(as_step(self).call);

@@ -66,7 +66,7 @@ struct Given {
   }
 };
 
-// The value is one number, or a tuple or list of them.
+// `value` may be one number, or a tuple or list of numbers.
 inline void read_axis_values(PyObject* value, const char* name, AxisValues& out) {
   const bool is_sequence = PyTuple_Check(value) || PyList_Check(value);
   // Re-read the length on each iteration, because an item's __index__ method can resize the list.

@@ -11,7 +11,7 @@ bool is_tensor_map(PyObject* object);
 // The object must be a tensor map.
 const TensorMap& tensor_map_in(PyObject* object);
 
-// Returns the object's map. Refuses an object that is not a tensor map. Also refuses a map whose array has changed
+// Returns the object's map. Throws a Refusal if the object is not a tensor map, or if the map's array has changed
 // address since the map was made, as can happen after `.data =`, set_() or resize_().
 const TensorMap& checked_tensor_map(PyObject* object);
 
@@ -22,7 +22,7 @@ PyObject* array_behind(PyObject* argument);
 PyObject* new_tensor_map(PyObject* const* args, PyObject* keyword_names);
 MapRequest read_map_request(PyObject* const* args, PyObject* keyword_names);
 
-// Says whether an operator made the map, through new_tensor_map.
+// Says whether a `kj.op` made the map (through new_tensor_map), rather than the user.
 bool is_operators_map(PyObject* object);
 
 }  // namespace kilnjit

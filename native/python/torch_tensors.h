@@ -1,6 +1,6 @@
 // Collects the torch tensors of one call. torch cannot see kilnjit's calls, so this code tells torch which tensors are
-// written, and refuses a call that autograd or a tracer would need to record. It uses libtorch directly if possible,
-// and otherwise kilnjit/_call/outputs.py.
+// written, and refuses a call that autograd or a tracer would need to record. This code calls libtorch directly if it
+// can, and otherwise goes through kilnjit/_call/outputs.py.
 #pragma once
 
 #include <memory>
@@ -25,7 +25,7 @@ class TorchTensors {
     has_any_ = true;
   }
 
-  // Notes a tensor for which the operator has already checked gradients and updated the version counter.
+  // Notes a tensor of a `kj.op`. The op handles gradients and version counters itself, so only check for a tracer.
   void add_declared() { has_any_ = true; }
 
   // Refuses the call if autograd or a tracer would need to record it. Otherwise increments the version of each tensor
@@ -56,13 +56,13 @@ class TorchTensors {
 // Says whether the object is a torch tensor, even if only Python code can read it.
 bool is_torch_tensor(PyObject* object);
 
-// Says whether reverse- or forward-mode autograd tracks the tensor, which may be inside a container or a marker.
+// Says whether reverse- or forward-mode autograd tracks the tensor, even inside a container or kilnjit.pointer.
 bool needs_gradient(PyObject* value);
 
 // If the array is a torch tensor, increments its version, so that autograd can detect that a saved value is stale.
 void note_write(PyObject* array);
 
-// Call before copying an array's elements into an argument. Refuses if autograd or a tracer would need to record that.
+// Call before copying an array's elements into an argument. Throws if autograd or a tracer must record the copy.
 void check_copy_of(PyObject* array);
 
 }  // namespace kilnjit

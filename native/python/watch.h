@@ -17,7 +17,7 @@ class Watch {
   // A fast test. If it returns false, the array may still be unchanged, so call `read_again` to be sure.
   bool is_surely_unchanged() const;
 
-  // Returns the array's current address. Refuses an array that has changed in any other way.
+  // Returns the array's current address. Throws a Refusal if anything but the address has changed.
   char* read_again() const;
   // Makes the array's current state the baseline for later comparisons.
   void accept();

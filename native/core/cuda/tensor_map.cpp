@@ -42,7 +42,7 @@ constexpr int kMaxBoxExtent = 256;
 // Maps a width in bytes to the driver's enum: 0 -> 0, `narrowest` -> 1, 2 * `narrowest` -> 2, and so on.
 int width_choice(int bytes, int narrowest) { return std::bit_width(static_cast<unsigned>(bytes / narrowest)); }
 
-// The map's shape and strides, outermost axis first. Both count the map's elements, whose size may not be the array's.
+// The map's shape and strides, outermost axis first. The unit is the map's element, which `dtype=` may have resized.
 struct Layout {
   AxisValues shape;
   AxisValues strides;

@@ -74,7 +74,7 @@ class Program:
         return list(dict.fromkeys(self._binaries.copy().values()))
 
     def shared_recipes(self) -> list[Recipe]:
-        """Return the recipes used so far that any callable may need: for plain functions, and for compiler queries."""
+        """Return the recipes used so far that belong to no single variant: those of plain functions and of queries."""
         plain = [binary.recipe for binary in self.binaries() if not binary.recipe.entries]
         return [*plain, *(recipe for recipe, _ in list(self._answers.values()))]
 
@@ -140,7 +140,7 @@ class Program:
                 if entry_source == candidate_sources[-1]:
                     raise
         entry = binary.entry(base + arguments, overload)
-        # The name may be a plain overload, spelled differently. If so, use the plain binary, to share its globals.
+        # `name` may spell a plain overload's types in another way. If so, use the plain binary, to share its globals.
         for plain_binary, plain_entry in plain:
             if entry.signature and _parameter_types(plain_entry) == _parameter_types(entry):
                 return plain_binary, plain_entry
@@ -208,7 +208,7 @@ class Program:
         return recipe, options, options.applied_to(environment)
 
     def _target(self, device: int | None) -> tuple[str, ...]:
-        """Return a device's target. Memoised, so that plain kernels stay in one binary if the environment changes."""
+        """Return the architectures to build for. Memoised, or an environment change could rebuild the plain kernels."""
         if device not in self._targets:
             arch = self.options.arch
             self._targets[device] = _devices.choose_target(self.sources.backend, arch, settings.read(), device)
@@ -222,7 +222,7 @@ class Program:
         device: int | None,
         check: Callable[[], None] = lambda: None,
     ) -> Binary:
-        """Return the binary that binds `entries`, or the plain functions if that is empty.
+        """Return the binary for the functions named in `entries`. Empty `entries` means all the plain functions.
 
         `check` is called before a build, and raises an error if the requested name is sure to be wrong.
         """

@@ -1,6 +1,6 @@
 """Records compiler wrapper scripts in a bundle, so that editing a wrapper makes the bundled binaries stale.
 
-Compilers that are not installed on this machine are not compared. No compiler is run.
+When a bundle is loaded, only the wrappers of compilers installed on this machine are compared. No compiler is run.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def present(recipe: Recipe, settings: Settings) -> dict[str, wrappers.Wrappers]:
 
 
 def describe(recipe: Recipe, artifact: Artifact, settings: Settings) -> dict[str, Any]:
-    """Describe the wrappers for storing in a bundle. Values may be secret, so only their digests are stored."""
+    """Describe the wrappers for storing in a bundle. They may hold secrets, so only digests are stored."""
     configuration = {
         path: state.removeprefix(file_state.TOOL)
         for path, state in artifact.inputs.items()

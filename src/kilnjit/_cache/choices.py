@@ -24,7 +24,7 @@ def read(settings: Settings, key: str) -> Iterator[Choice]:
 
 
 def keys(settings: Settings, prefix: str) -> set[str]:
-    """Return the keys of the stored choices that start with `prefix`."""
+    """Return every stored key that starts with `prefix`."""
     paths = [path for root in Roots(settings).read for path in list_folder(f"{root}/{CHOICES}", rf"{prefix}\w*\.json")]
     return {os.path.basename(path).removesuffix(".json") for path in paths}
 

@@ -76,7 +76,7 @@ class Roots:
 
 
 def _why_public(root: str) -> str:
-    """Return a message if the root or one of its main subfolders is world-writable, or else ""."""
+    """Say which of the root and its main subfolders is world-writable. Return "" if none is."""
     if problem := trust.why_public(root, may_be_sticky=True):
         return problem
     problems = (trust.why_public(f"{root}/{name}") for name in (ENTRIES, HINTS, STAGING))
@@ -97,7 +97,7 @@ def _prepare(root: str, private: bool) -> str:
                 return problem
             os.makedirs(os.path.dirname(root), 0o700, exist_ok=True)
         os.makedirs(root, 0o700 if private else 0o775, exist_ok=True)
-        # Another user may have created the folder since the first check.
+        # Check again: another user may have created the folder between the earlier check and makedirs.
         if problem := trust.why_not_private(root) if private else _why_public(root):
             return problem
         for name in (ENTRIES, HINTS, LOCKS, STAGING):

@@ -234,7 +234,7 @@ def _struct_converter(layout: Layout) -> Convert | None:
         return lambda value: (value,) if hasattr(value, "__index__") and not hasattr(value, "__len__") else value
     if shared := layout.union_members():
         return UnionConverter(layout, shared)
-    if layout.shape == "struct" and not layout.bits:  # Write nothing: an empty struct may share its byte with a field.
+    if layout.shape == "struct" and not layout.bits:  # Pack no bytes for an empty struct: it may overlap a field.
         return lambda value: () if isinstance(value, bytes) and len(value) == layout.size else value
     return None
 

@@ -33,7 +33,7 @@ _ACCEPTED = {
 }
 # The user's `dtypes=` option may replace these dtypes with a more specific one.
 _NARROWABLE = (*_UNTYPED, "object", "library_class", "uint16")
-# Group 1 is "" for DLTensor, and "Managed" for DLManagedTensor(Versioned), which a function may keep and delete later.
+# Group 1 is "" for DLTensor, and "Managed" for DLManagedTensor(Versioned). A callee may keep a managed one for later.
 _DLPACK_TYPE = r"(?:(?:const|struct) )*DL(|Managed)Tensor(?:Versioned)?(?: const)? ?(?:[*&][\w ]*)?"
 _DLTENSOR_SIZE = 48
 
@@ -52,7 +52,7 @@ class ParameterPlan(NamedTuple):
     dtype: str
     accepted_dtypes: tuple[str, ...]  # An array must have one of these dtypes. "any" is a wildcard.
     size: int  # Size of the packed argument, in bytes.
-    align: int  # For a pointer, the required alignment of the address. For a value, its alignment in the frame.
+    align: int  # For a pointer, the required alignment of the address. Otherwise, that of the packed value.
     rank: int  # `rank` and `element_size` are for a kilnjit::Tensor.
     element_size: int
     is_written: bool
@@ -62,7 +62,7 @@ class ParameterPlan(NamedTuple):
     min_size: int  # Minimum array size in bytes. An empty array is exempt, unless `is_reference` or `has_extent`.
     has_extent: bool  # Declared with a length, as in `float x[8]`.
     takes_description: bool  # A DLTensor parameter, which receives an array's shape, strides and address.
-    takes_read_only: bool  # A const DLTensor. It accepts read-only arrays, though const does not cover the elements.
+    takes_read_only: bool  # A const DLTensor. It accepts read-only arrays, though C++ could still write their data.
 
     # Checks that an array's elements match the C++ struct. Skipped for `plain_dtypes`. See records.Checker.
     check_elements: Callable[[Any, str, int, int], bool] | None = None
@@ -101,7 +101,7 @@ class Plan(NamedTuple):
     # Called with the index and value of a refused argument. Returns a new plan to retry with, or None to give up. Like
     # `_core.Callable._prepare`, it may instead return an object that chooses among overloads.
     refine: Callable[[int, Any], "Plan | None"] | None = None
-    mirror: Any = None  # For a host function that shares device variables. See _variables/library_state.py.
+    mirror: Any = None  # Syncs a host function's device variables with the kernels'. See _variables/library_state.py.
 
 
 def for_function(platform: Platform, library: LoadedLibrary, entry: EntryPoint, dtypes: Mapping[str, str]) -> Plan:

@@ -48,7 +48,7 @@ class Checker:
         self._layout = functools.cache(functools.partial(_known_layout, get_layout, type.size))
 
     def check(self, value: Any, dtype: str, itemsize: int, row_size: int) -> bool:
-        """Raise UnfitError unless an array's elements match the C++ type. Return True if that holds for every shape.
+        """Raise UnfitError unless an array's elements match the C++ type. Return True if any array of this dtype would.
 
         `row_size` is the number of bytes along the last axis, or 0 if the array has fewer than two axes.
         """
@@ -72,7 +72,7 @@ class Checker:
         return True
 
     def _is_own_struct(self, given: type[results.Struct]) -> bool:
-        """Say whether this library returned `given` and it has the wanted type. If so, no layouts need comparing."""
+        """Say whether `given` is the wanted struct type, from this same library. If so, no layouts need comparing."""
         return given._library is self._library and handles.pointee_of(given._type) == handles.pointee_of(self._type)
 
 
@@ -105,7 +105,7 @@ def _check_pointers(type: Type, value: Any) -> None:
 
 
 def _known_layout(get_layout: Callable[[], Layout], size: int) -> Layout | None:
-    """Return the layout, or None if the struct is incomplete, private, or not prebuilt while compiling is off."""
+    """Return the layout. Return None if the struct is incomplete or private, or if a needed compile is not allowed."""
     try:
         layout = get_layout()
     except definitions.UNKNOWN:
@@ -215,7 +215,7 @@ def _unique_offsets(fields: Sequence[Leaf], spell: Callable[[str], str]) -> dict
 
 
 def _mismatch(wanted: Leaf, given: Sequence[Leaf]) -> str:
-    """Describe how the `given` fields (sorted by offset) differ from `wanted` in its bytes. Return "" on a match."""
+    """Describe how `wanted` differs from the `given` fields at the same bytes, or return "". Sort `given` by offset."""
     position = wanted.offset
     while position < wanted.end and wanted.dtype != OPAQUE:
         index = bisect.bisect_right(given, position, key=lambda leaf: leaf.offset)

@@ -20,7 +20,7 @@ from kilnjit._cpp.tokens import identifiers, masked
 from kilnjit._model.artifact import Declared
 from kilnjit._model.recipe import Source
 
-if TYPE_CHECKING:  # An operator's warm start does not search for declarations.
+if TYPE_CHECKING:  # Not imported at run time: a `kj.op` that loads from the cache does not need this module.
     from kilnjit._cpp.suggestions import Suggestion
 
 
@@ -39,7 +39,7 @@ class Confirmed(NamedTuple):
 def bindings(
     source: Source, requests: Sequence[Binding], suggestions: Sequence[Sequence[Suggestion]], failed: Collection[str]
 ) -> str:
-    """Return the glue that tests each request's suggestions, without the parts whose tags are in `failed`."""
+    """Return C++ that tests the declarations suggested for each function. Omit the parts whose tags are in `failed`."""
     lines = []
     prefix = glue.symbol_prefix(source)
     for number, request in enumerate(requests):
@@ -59,7 +59,7 @@ def _tests(
 ) -> list[str]:
     tagged = {f"{function_tag}_{number}": item for number, item in enumerate(suggestions) if item.parameters}
     # A suggestion whose test failed to compile could be the real declaration. The remaining suggestions might then all
-    # be wrong, so keep only those with `is_sure` (see suggestions.py).
+    # be wrong, so keep only the sure ones: those that no #if can skip, and whose namespace is known.
     if any(tag in failed for tag in tagged):
         tagged = {tag: item for tag, item in tagged.items() if item.is_sure and tag not in failed}
     lines = []
@@ -206,7 +206,7 @@ def default_text(confirmed: Sequence[Confirmed], position: int) -> str:
 
 
 def declared(confirmed: Sequence[Confirmed], count: int) -> Declared:
-    """Return the template parameters and defaults on which all confirmed declarations agree. Used to verify scans."""
+    """Return the template parameters and defaults that all confirmed declarations agree on. Later scans must match."""
     parameter_lists = [templates.parameters(item.template_parameters) for item in confirmed]
     definitions = [templates.parameters(item.template_parameters) for item in _definitions_if_any(confirmed)]
     # An explicit specialisation has no template parameters of its own.

@@ -19,7 +19,8 @@ from kilnjit._cpp.user_code import UserCode
 from kilnjit._model.layout import Layout, bits_in
 
 _SEEDS = (0, 1021, -6)  # Test values that a probe assigns to the fields it sets.
-# Each probe leaves every 15th or every 16th field to its initialiser, so even a large struct needs few probes.
+# A probe tests many fields at once, so that even a large struct needs few probes. It omits every 15th or every 16th
+# field from its initialiser list, and sets all the others.
 _PERIODS = (15, 16)
 _MAX_INHERITED_VALUES = 32
 
@@ -33,7 +34,7 @@ class _Leaf(NamedTuple):
 
 
 def probes(layout: Layout, failed: Set[str]) -> str:
-    """Return the glue for the struct that `kilnjit_subject` names, without the probes whose tags are in `failed`."""
+    """Return C++ probes of the struct aliased as `kilnjit_subject`. Omit those in `failed`, which did not compile."""
     lines = ["#include <kilnjit/detail/probes.h>", "using kilnjit_struct_0 = kilnjit_subject;"]
     for number, probe in enumerate(_probes_within(layout, "0")):
         if str(number) not in failed:
@@ -110,7 +111,7 @@ class ProbeResults:
         """Return the layout with the `initializer` of each of its fields set."""
         if layout.shape not in ("struct", "array"):
             return layout
-        # An unnamed struct is defined within its parent.
+        # An unnamed struct cannot be looked up in the source, so use the text of the struct that encloses it.
         body = (layout.shape == "struct" and self._scan.body_of(layout)) or enclosing_body
         members = [self.mark(member, f"{tag}_{position}", body) for position, member in enumerate(layout.members)]
         if layout.shape == "struct" and (initial := self._object(tag, "initial")):
@@ -131,7 +132,7 @@ class ProbeResults:
             are_set = [read or bits_in(initial, leaf.bits) != 0 for leaf, read in zip(leaves, was_read, strict=True)]
             in_unions = [is_set for leaf, is_set in zip(leaves, are_set, strict=True) if leaf.is_in_union]
             others = [is_set for leaf, is_set in zip(leaves, are_set, strict=True) if not leaf.is_in_union]
-            # Probes cannot test a non-aggregate's fields for dependence, so doubt any initialiser the scan missed.
+            # Probes cannot show that a non-aggregate's initialiser is independent. Only the scan of the source can.
             is_doubtful = seems_dependent.get(str(field.name), not is_aggregate)
             if field.name in dependent or seems_dependent.get(str(field.name)):
                 yield "dependent"
@@ -167,12 +168,13 @@ class ProbeResults:
         for seed in range(len(_SEEDS)):
             objects = [initial, *(self._object(tag, f"first{seed}_{count}") for count in _inherited_counts(struct))]
             for before, after in itertools.pairwise(objects):
-                if before and after:  # The extra value set the first changed field. The others depend on that field.
+                # `after` has one more value, which set the first changed field. Other changed fields depend on it.
+                if before and after:
                     dependent.update(_changed(fields, before, after)[1:])
         return dependent
 
     def _object(self, tag: str, name: str) -> bytes | None:
-        """Return the bytes of a probe's object, or None if it is not a constant. Pointers are made nonzero."""
+        """Return a probe object's bytes, or None if not a constant. Unrelocated addresses read as 0, so mark them."""
         if not self._symbols.is_set(f"kilnjit_is_made_{tag}_{name}"):
             return None
         symbol = self._symbols[f"kilnjit_made_{tag}_{name}"]

@@ -40,7 +40,7 @@ def split_function(text: str) -> tuple[str, str | None]:
 
 
 def hidden_functions(binary: Elf, source: Source, on_device: bool) -> list[Binding]:
-    """Return a request for each function that the binary defines and that the glue has not bound."""
+    """Return a Binding for each function that the binary defines but the glue (generated wrapper code) has missed."""
     functions = _unbound_kernels(binary) if on_device else _unscanned_host_functions(binary, source)
     # Skip template instances, since each gets its own binary. Make an exception if this binary has only one kernel.
     is_only_kernel = on_device and len(kernels(binary)) == 1
@@ -74,7 +74,7 @@ def _unscanned_host_functions(binary: Elf, source: Source) -> list[tuple[str, st
 
 
 def without_names(binary: Elf, source: Source, request_count: int) -> set[int]:
-    """Return the indices of the requests whose parameters have no names, for lack of a confirmed declaration."""
+    """Return the indices of the Bindings whose parameter names are unknown, because no declaration was confirmed."""
     by_name = GlueSymbols(binary)
     confirmed = confirmation.read(by_name)
     prefix = glue.symbol_prefix(source)
@@ -140,7 +140,7 @@ def _with_signature(
 def _default(
     by_name: GlueSymbols, confirmed: Sequence[Confirmed], position: int, on_device: bool
 ) -> signature.Default | None:
-    """Return a parameter's default, or None if the glue could not evaluate it for every declaration that has it."""
+    """Return a parameter's default. Return None if the glue failed to evaluate it in any declaration that gives it."""
     text = confirmation.default_text(confirmed, position)
     names = [f"kilnjit_default_{item.tag}_{position + 1}" for item in confirmed if item.defaults[position]]
     if not text or not all(name in by_name for name in names):

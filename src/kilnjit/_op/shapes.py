@@ -15,7 +15,7 @@ from kilnjit.errors import ArgumentError
 def bind(
     rules: FamilyRules, input_count: int, given: Sequence[Operand | None], integers: Sequence[Size], new_alignment: int
 ) -> Scope:
-    """Bind a call's dimension names, and check all shapes. An output that is None in `given` gets a computed shape."""
+    """Find the size of each named dimension, and check all shapes. Compute the shapes of outputs that are not given."""
     scope = Scope([operand or Operand(()) for operand in given])
     for parameter, value in zip(rules.integers, integers, strict=True):
         scope.slots[parameter.slot] = value

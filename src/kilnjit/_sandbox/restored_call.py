@@ -122,7 +122,7 @@ class RestoredCall:
                     self.variable_addresses[index] = address
 
     def _find_library_variables(self, library: LoadedLibrary) -> None:
-        """Record the variables' addresses for host code, where `region.symbol` is an offset in the library."""
+        """Record the addresses of a host library's variables. Each `region.symbol` is an offset in that library."""
         for index, region in enumerate(self._manifest.regions):
             if region.symbol and region.memory == "host":
                 self.variable_addresses[index] = library.base + int(region.symbol)

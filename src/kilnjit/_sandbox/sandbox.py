@@ -31,7 +31,7 @@ T = TypeVar("T")
 _UNSET = ("KILNJIT_CAPTURE", "KILNJIT_RECORD", "KILNJIT_ARCH", "KILNJIT_CHECK")
 _START_SECONDS = 120.0
 
-# An idle sandbox holds several hundred MB of GPU memory, so keep only one for each child module.
+# An idle sandbox holds several hundred MB of GPU memory, so keep only one for each `module` (see Sandbox).
 _pools: dict[str, workers.Pool[Sandbox]] = collections.defaultdict(lambda: workers.Pool(max_idle=1))
 _fflush = ctypes.CDLL(None).fflush  # fflush(NULL) flushes whatever a call has printed through C's stdio.
 
@@ -168,14 +168,14 @@ def serve(answer: Callable[[Any, Device], object], warm_up: Callable[[Device], N
         )
         device.within(loop)
     except Error as error:
-        # An identity means that the parent is using this device. Blame the failure on sharing, not on the call.
+        # The parent passes an identity only for a device that it has open. So the device works, but cannot be shared.
         unshared = CaptureError(f"another process cannot have its device: {error}")
         send(failure=unshared if identity else portable(error))
     os._exit(0)
 
 
 def portable(error: Error) -> Error:
-    """Return a picklable copy of an error. The copy has the public base class that derives directly from Error."""
+    """Return a picklable copy of an error. The copy's class is the error's public base, a direct subclass of Error."""
     public_class: type[Error] = next((base for base in type(error).__mro__ if Error in base.__bases__), Error)
     return public_class(str(error))
 

@@ -15,7 +15,7 @@ def with_run_paths(binary: bytes, built_paths: Sequence[str], local_paths: Seque
         new = os.fsencode(local_path)
         if old == new or not os.path.isdir(local_path):
             continue
-        # Overwrite the old path in place. Pad a shorter new path with slashes, and skip one that does not fit.
+        # Overwrite the old path in place. Pad a shorter new path with slashes. If it is longer, keep the old one.
         padded = min(new, _short_alias(local_path), key=len).ljust(len(old), b"/")
         found = re.search(re.escape(old) + rb"(?=[:\0])", binary)
         if found and len(padded) == len(old):

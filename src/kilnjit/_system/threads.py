@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 # Besides the standard library, kilnjit imports these packages at first use.
 _LAZY_PACKAGES = ("kilnjit", "attr", "attrs", "cattrs", "elftools", "fsspec", "rich")
-_MAX_FORK_DELAY_SECONDS = 10  # Bounds the wait for other threads' imports, which may be waiting for the forking thread.
+_MAX_FORK_DELAY_SECONDS = 10  # A fork waits at most this long for an import, since the importer may be waiting for us.
 
 
 class Lock:
@@ -87,7 +87,8 @@ def _is_another_thread_importing() -> bool:
 
 def _is_importing(frame: FrameType | None) -> bool:
     while frame:
-        # Wait for logging.config too. It imports while holding a lock that logging's fork hook needs: a deadlock.
+        # Wait for logging.config too: it imports while holding logging's lock. A fork would hold the import lock while
+        # logging's fork hook waits for logging's lock, and the two threads would deadlock.
         if frame.f_code.co_name in ("dictConfig", "fileConfig"):
             return True
         if frame.f_code.co_name == "_find_and_load":  # Every import goes through this function of importlib.

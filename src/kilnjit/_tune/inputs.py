@@ -27,7 +27,7 @@ ANY_INTEGER = 0
 TEXT_OR_CONTAINER = r"const char\*$|(const )?std::(string|vector|optional|pair|tuple)[^*]*$"
 _SMALL_BYTES = 64 << 10
 _MAX_INDEX_LIMITS = 3
-_NO_DATA = Content(offset=-1)  # Marks a synthetic array that is larger than the saved real array, so has no data.
+_NO_DATA = Content(offset=-1)  # For an array in a generated call, when the saved real data is too short to fill it.
 _PADDED_DTYPES = ("record", "longdouble")  # These dtypes have padding that is never written, so fill them with zeros.
 
 
@@ -36,12 +36,12 @@ class Incomparable(CaptureError):
 
 
 class InputData(NamedTuple):
-    """What to fill a call's inputs with."""
+    """Says what data to fill a call's inputs with."""
 
     style: Style = Style.REAL
     seed: int = 0
     limit: int | None = None  # Exclusive bound for random integers, or ANY_INTEGER. None keeps the real integers.
-    moves_arrays: bool = False  # Give each array the weakest alignment that still counts as the same kind of call.
+    moves_arrays: bool = False  # Align each array only to kinds.ALIGNMENT, the least that the tuner counts as aligned.
     alters_variables: bool = False
 
 
@@ -139,7 +139,8 @@ class Inputs:
         region, views = staged.manifest.regions[index], views_in(staged.manifest, index)
         span = staged.span(index)
         is_dense = all(view.is_dense or view.name in staged.scratch_views for view in views)
-        # Outputs need no saving, unless they are strided: poison between the elements would differ between runs.
+        # An output is normally not saved but filled with a marker byte, which differs between runs. A strided output
+        # is saved, or else the markers left in the gaps between its elements would compare as different.
         if (index in staged.filled_regions and is_dense) or not region.size:
             return Content()
         names = tuple(staged.name_of(view.name) for view in views)
@@ -147,7 +148,7 @@ class Inputs:
             content, size = self._by_names.get(names, (Content(), -1))
             return content if region.size <= size else _NO_DATA
         is_named = all(view.name in staged.array_names for view in views)
-        if not is_named and region.size <= _SMALL_BYTES:  # Key on the bytes: each candidate may copy a string.
+        if not is_named and region.size <= _SMALL_BYTES:  # Key on content: a string's address varies by candidate.
             key: object = staged.device.within(lambda: span.read().raw)
         else:
             key = (call, names, tuple(view.span for view in views)) if is_named else (span.address, span.size)

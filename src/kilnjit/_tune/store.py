@@ -77,7 +77,7 @@ class ChoiceStore:
         self.failed_builds: list[tuple[Recipe, Artifact]] = []  # A header edit may fix these, so track their headers.
 
     def claim(self, choice: Choice) -> contextlib.AbstractContextManager[object]:
-        """Lock a choice's key, so that one process measures and others with the same device model reuse the result."""
+        """Lock a choice's key, so that one process measures. Others with the same device model reuse its result."""
         cache = cache_store.Store(self.settings)
         return cache.claim(f"tuning-{digest_of(choice.key)}", f"the tuning of {choice.label}")
 
@@ -126,7 +126,7 @@ class ChoiceStore:
         self.note_use(choice)
 
     def _has_same_headers(self, choice: Choice) -> bool:
-        """Say whether a choice's headers are unchanged. Ignore headers in missing folders: those were never shipped."""
+        """Say whether a choice's headers are unchanged. Skip missing folders: a bundle may ship without its headers."""
         states = {os.path.normpath(os.path.join(self._base_folder, path)): state for path, state in choice.files}
         shipped = {path: state for path, state in states.items() if os.path.isdir(os.path.dirname(path))}
         return file_state.first_change(shipped, {}, b"")[0] is None

@@ -62,9 +62,9 @@ def with_torch(options: Options, name: str | None, cuda: bool) -> Options:
 
 
 def split_targets(cuda_flags: Sequence[str]) -> tuple[list[str], str]:
-    """Split off nvcc's GPU selection flags. Return the remaining flags, and the equivalent value of kilnjit's `arch=`.
+    """Remove nvcc's GPU selection flags. Return the other flags, and an `arch=` value that selects the same GPUs.
 
-    Without such flags, the GPUs come from TORCH_CUDA_ARCH_LIST.
+    If no flag selects a GPU, the GPUs come from TORCH_CUDA_ARCH_LIST.
     """
     kept = []
     values: dict[str, list[str]] = {"virtual": [], "code": []}

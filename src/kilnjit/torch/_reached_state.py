@@ -1,4 +1,4 @@
-"""Fingerprints the Python functions that allocate an operator's outputs, so edits invalidate torch.compile's cache."""
+"""Fingerprints the Python functions that allocate a torch op's outputs. Editing one must void torch.compile's cache."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _PLAIN_VALUE = numbers.Number | str | bytes | enum.Enum | None
 
 
 def fingerprint(functions: object) -> object:
-    """Return JSON data that is the same in every process. If some state is unreadable, return a random value."""
+    """Return JSON data that is the same in every process, or a random value (a cache miss) if state is unreadable."""
     from torch.utils._python_dispatch import _disable_current_modes
 
     # Reading the real tensors that the functions may refer to would fail under an active FakeTensorMode.
@@ -116,7 +116,7 @@ class ReachedState:
                 # IMPORT_NAME is preceded by two loads: the import level (non-zero if relative), then the names.
                 is_relative = instructions[index - 2].argval
                 if is_relative or self._is_users(instruction.argval):
-                    self.unreadable = True  # The user's module may not be imported yet, so cannot be inspected.
+                    self.unreadable = True  # This import may not have run yet, so its module cannot be inspected.
 
     def _is_users(self, module_name: str | None) -> bool:
         """Say whether a module is the user's own: in `_own_package`, or outside site-packages, stdlib and kilnjit.
@@ -133,7 +133,7 @@ class ReachedState:
         if not spec:
             return True
         locations = [spec.origin] if spec.has_location else spec.submodule_search_locations
-        # An installed package is under site-packages or dist-packages.
+        # "-packages/" matches both site-packages and dist-packages.
         return any("-packages/" not in str(location) for location in locations or ())
 
     def _enqueue(self, item: object) -> None:

@@ -4,7 +4,7 @@ Every reason for a retry is listed below. Retries with a modified recipe:
 
 - `device_link.py`: device code refers to a symbol in another file.
 - `missing_symbols.py`: a library cannot be loaded, because a symbol is undefined.
-- `../builder.py`: a source was edited before anything had been built from it.
+- `../builder.py`: a source was edited while its first binary was being built.
 - `../batch.py`: one variant in a batch is broken.
 
 With the same recipe:
@@ -19,6 +19,6 @@ Within one compile's workspace (toolchains call these through `workspace.retries
 - `glue_repair.py`: a function's glue (its generated binding) does not compile, or the source scan missed a function.
 - `binder.py`: the scan guessed the wrong declarations for a function.
 - `query_glue.py`: a function or variable hides a type's name, or a struct's initial values cannot be evaluated.
-- `optional_parts.py`: a default argument, a declaration's test or a field's probe does not compile.
-- `debug_names.py`: a kernel's parameters have no names.
+- `optional_parts.py`: glue that evaluates a default, or that tests a declaration or a field, does not compile.
+- `debug_names.py`: the scan found no names for a kernel's parameters, so debug information is needed.
 """

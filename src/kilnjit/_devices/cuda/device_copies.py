@@ -12,7 +12,7 @@ from kilnjit._devices.cuda import driver
 
 _STREAM_NON_BLOCKING = 1
 
-# Pool of free allocations, by (context, size). They are never freed, because cuMemFree waits for the whole device.
+# Allocations to reuse, by (context, size). They are never freed, because cuMemFree waits for the whole device.
 _unused: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
 
 

@@ -20,7 +20,7 @@ _SECOND_FORM = ".nv.merc."
 
 
 def redirected(image: bytes, capability: int, addresses: Mapping[str, int]) -> bytes | None:
-    """Return the cubin for `capability`, patched to use `addresses` (by symbol), or None if it cannot be patched."""
+    """Patch `image`'s cubin for `capability` to use `addresses` (by symbol). Return that cubin, or None on failure."""
     runnable = [cubin for cubin in elf.embedded(image) if _runs_on(cubin, capability)]
     cubin = max(runnable, key=lambda cubin: cubin.cuda_capability, default=None)
     if cubin is None or any(section.name.startswith(_SECOND_FORM) for section in cubin.sections):

@@ -31,7 +31,7 @@ def expected(binary: bytes, run_paths: Sequence[str]) -> dict[str, str]:
     found = {}
     for name in names:
         folders = list(run_paths)
-        # A versioned library in the binary's embedded run paths may be a toolkit's and not the user's, so skip those.
+        # Search the embedded run paths only for unversioned names. A versioned library there may be a toolkit's.
         if not re.search(_VERSIONED_NAME, name):
             folders += binary_run_paths
         for folder in folders:

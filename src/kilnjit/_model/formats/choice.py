@@ -16,9 +16,9 @@ class StoredCandidate(NamedTuple):
 
     text: str
     disagrees_with: str = ""  # If this candidate was dropped for wrong results, the candidate it was compared with.
-    is_faulty: bool = False  # The problem in `Choice.trials` is probably a bug.
-    # Ids of the comparisons with the reference that this candidate passed and failed. An id is a digest of the kind of
-    # call (a class of similar calls) and of the two variants that ran.
+    is_faulty: bool = False  # This candidate's problem, given in `Choice.trials`, is probably a bug in the candidate.
+    # Ids of the comparisons with the reference that this candidate passed and failed, respectively. An id is a digest
+    # of the call's *kind* (its group of similar calls), and of the candidate's and the reference's function names.
     right_for: tuple[str, ...] = ()
     wrong_for: tuple[str, ...] = ()
 
@@ -30,11 +30,11 @@ class Choice(NamedTuple):
     headers: str  # A digest of `files`.
     # (seconds, problem) for each candidate. `seconds` is None if the candidate was dropped.
     trials: tuple[tuple[float | None, str], ...]
-    # The path and state of each header that a candidate or the reference depends on.
+    # The path and state (see _system/file_state.py) of each header that a candidate or the reference depends on.
     files: tuple[tuple[str, str], ...] = ()
     candidates: tuple[StoredCandidate, ...] = ()  # One for each trial.
     device: str = ""
-    sizes: tuple[int, ...] = ()  # The values of an operator's `key`.
+    sizes: tuple[int, ...] = ()  # The values of the sizes that a `kj.op` is tuned for, as listed in its `key=`.
     has_kinds: bool = False  # False in old files, whose candidates were compared on just one, unrecorded kind of call.
 
 
@@ -87,7 +87,7 @@ def _pairs(pairs: list[Any], first_types: tuple[type, ...]) -> tuple[tuple[Any, 
 
 
 def _migrated(choice: Choice) -> Choice:
-    """Upgrade an old choice. Name unnamed candidates by position. Replace messages, which may quote array data."""
+    """Upgrade an old choice: name unnamed candidates by position, and replace problem texts that may leak user data."""
     by_position = tuple(StoredCandidate(str(position)) for position in range(len(choice.trials)))
     trials = tuple((seconds, problem and _OLD_PROBLEM) for seconds, problem in choice.trials)
     return choice._replace(candidates=choice.candidates or by_position, trials=trials)

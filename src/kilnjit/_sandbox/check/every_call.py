@@ -40,7 +40,7 @@ def _guard(step: _core.Step) -> None:
         log.warn_once((repr(step), str(error)), f"a call of {step._describe()['signature']} was not checked: {error}")
     else:
         if not checked and checked._fails_cleanly:
-            return  # The real call raises this error anyway. Not marked as passed, as other data may get further.
+            return  # The real call will raise the same error. Check again next time, as other data may get further.
         if not checked:
             raise CheckError(repr(checked), findings=checked.findings)
         for text in checked.unchecked:

@@ -90,7 +90,7 @@ class _LoadedRun:
         self._device.finish()
 
     def restorer(self) -> Callable[[], None] | None:
-        """Return a function that undoes a call's writes, or None if the call writes only to pure outputs."""
+        """Return a function that undoes a call's writes. Return None if no output's initial content matters."""
         regions = [index for index in self.written if self.buffers[index].source or not self.fill_of(index)]
         touched = {region: self.buffers[region].touched_chunks() for region in regions}
 
@@ -121,7 +121,7 @@ class _LoadedRun:
 
 
 def _copy(destination: Span, address: int) -> None:
-    """Copy from `address`. Host memory uses `copy_in`, since a device would only queue `copy_from` on its stream."""
+    """Copy from `address`. Use `copy_in` for host memory: it copies at once, but a GPU only queues a `copy_from`."""
     copy = destination.copy_in if destination.memory == "host" else destination.copy_from
     copy(address)
 
@@ -218,7 +218,7 @@ class _RequestRunner:
         reason = str(error).splitlines()[-1].strip()
         if self._request.reference.manifest.launch:
             return RunResult(Verdict.FAILURE, reason)
-        return RunResult(Verdict.FAILURE, "the call failed", reason)  # `reason` may contain array values.
+        return RunResult(Verdict.FAILURE, "the call failed", reason)  # Kept apart: `reason` may quote user data.
 
     def _place(self, run: CandidateRun, role: str, poison: int) -> _LoadedRun:
         buffers = []
@@ -240,7 +240,7 @@ class _RequestRunner:
         if region.size and (content.file or content.random_dtype):
             original = self._buffer(run, index, "") if role and region.memory != "host" else None
             source = original.source if original else InitialBytes(region, content, request.folder, request.style)
-        # Mapped random data repeats the same pages. Those stay in the CPU's cache, which would distort timing.
+        # With mmap, random data is a few pages mapped many times. They would stay in the CPU's cache and skew timing.
         may_map = bool(content.file) or not request.is_timed
         buffer = self._buffers[key] = RegionBuffer(self._pool, region, source, may_map)
         buffer.original = original

@@ -82,7 +82,7 @@ def with_toolkit_as_system(flags: Command) -> Command:
 
 
 def check_calls(workspace: Workspace, stages: Stages) -> None:
-    """Raise BodiesNeeded if PTX calls an undefined function. Skip PTX that goes to ptxas, which checks this too."""
+    """Raise BodiesNeeded if PTX calls a function whose body was pruned. PTX that goes to ptxas is checked by ptxas."""
     for ptx in (value_of(stage, "-o") for stage in stages.cicc):
         if any(ptx in stage for stage in stages.ptxas):
             continue

@@ -1,4 +1,4 @@
-"""Decides whether a source may take the short route (pruned headers), and whether pruning caused a compile error."""
+"""Decides whether a source may be compiled with pruned headers, and whether pruning caused a compile error."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from kilnjit.errors import CompileError, InterruptedBuildError
 # A host compiler flag is safe for pruning if it matches _KNOWN_FLAG and does not match _EXCEPTION.
 _KNOWN_FLAG = r"-(f|g|m|O|W|w$|std=|pthread$|pipe$|pedantic|-param|-sysroot=)"
 _EXCEPTION = r"-(f(lto|keep-|modules|plugin|no-implicit|no-weak|directives|preprocessed|debug-cpp|\w+-charset)|Wp,)"
-# Syntax errors and unknown names. Pruning an overload cannot cause these errors.
+# Syntax errors and unknown names. These cannot come from a pruned overload, so restoring the names rules out pruning.
 _ABOUT_SYNTAX = r"^expected |^missing (closing|terminating)|^stray |^unrecognized token"
 _ABOUT_NAME_OR_SYNTAX = (
     r"identifier .* is undefined|has no member|was not declared|is not a member of|has not been declared"

@@ -24,7 +24,7 @@ NAMES = (TORCH, PYBIND11)
 EFFECTS = "support.effects"  # Holds the side effects of including torch/extension.h, such as initialisers.
 
 _SOURCES = f"{PACKAGE_LINK}/_toolchains/pruning/support_sources"
-# All parts are preprocessed in one run. torch.cpp would reach far more functions if it followed torch/extension.h.
+# These are preprocessed in one run. torch.cpp precedes torch/extension.h, or it would pull in far more functions.
 _PARTS = [
     f'#include "{_SOURCES}/common.h"\n'.encode(),
     f'#include "{_SOURCES}/torch.cpp"\n'.encode(),
@@ -37,7 +37,7 @@ _ENTERED_FILE = rb'\n# 1 ("[^"\n]*") 1'
 _MACRO_OF_NVCC = r"__(CUDACC|NVCC|CUDA_ARCH|CUDA_API)"
 # These flags change nothing in a support object.
 _IRRELEVANT_FLAG = r"-(O|W|w$|pipe$|pthread$|pedantic|m64$|fPIC$|fopenmp|fdiagnostics|fmax-errors|ftemplate-)"
-# These flags affect only arithmetic and speed. Optimised builds ignore them: their support objects do no arithmetic.
+# These flags affect only arithmetic and speed. Optimised support objects do no arithmetic, so they omit the flags.
 _TUNING_FLAG = (
     r"-m(arch|tune|cpu|avx|sse|fma|f16c|bmi|popcnt)"
     r"|-f(no-)?(fast-math|math-errno|unsafe-math|finite-math|fp-contract|unroll|tree-|inline|omit-frame)"
@@ -71,7 +71,7 @@ class Support:
         macros = {flag: preprocessor_flags.macro_of(flag) or "" for flag in users_flags}
         users_flags = [flag for flag in users_flags if not re.match(_MACRO_OF_NVCC, macros[flag])]
         if any(macros[flag] in seen for flag in users_flags):
-            # The headers test one of the user's macros. That may make them test more, so pass all the user's macros.
+            # The headers test one of the user's macros. Defining it may expose tests of others, so pass them all.
             self._obtain_sources([*flags, *users_flags])
 
     @giving_up_on_errors("a support object did not compile")

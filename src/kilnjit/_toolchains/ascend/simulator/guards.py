@@ -19,7 +19,8 @@ from kilnjit.errors import CompileError
 # Maps (file, line number) to that line's text after one preprocessor pass. Dropped lines are absent.
 Lines = Mapping[tuple[str, int], str]
 
-# Indices into a list of passes. The last two passes exist only if the source tests the kind of core.
+# Indices into a list of passes. BOTH_CORES defines the macros of both kinds of core at once. The other two passes
+# exist only if the source tests the kind of core.
 BOTH_CORES = 0
 VECTOR_CORE = 1
 CUBE_CORE = 2

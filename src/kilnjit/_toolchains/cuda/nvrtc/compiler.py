@@ -17,7 +17,7 @@ from kilnjit.errors import CompileError, InterruptedBuildError, OtherLibraryErro
 
 # An error that mentions one of these types may mean that the source relies on NVRTC's int64_t being `long long`.
 _INTEGER_ERROR = r"int(64|ptr|max|_fast\d+|_least64)_t\b|\blong\b|<error-type>"
-# A source with no includes needs kilnjit_as_nvcc.h only if the source uses one of these names, or pastes tokens.
+# A source with no includes needs kilnjit_as_nvcc.h only if it uses one of these names, or could form one with ##.
 _NEEDS_AS_NVCC = rb"\b(NULL|atan2|copysign|fdim|fma|fmax|fmin|fmod|hypot|nextafter|pow|remainder)\b|##"
 # Errors that kilnjit's headers raise on purpose where NVRTC would differ from nvcc. Each captures the offending name.
 _PLANTED_ERRORS = (
@@ -28,7 +28,7 @@ _PLANTED_ERRORS = (
 
 
 def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> DeviceCode:
-    """Compile the recipe's one source. Raise OtherMeaningError if nvcc should compile it instead."""
+    """Compile the recipe's only source. Raise OtherMeaningError if the build should fall back to nvcc."""
     must_match_nvcc = workspace.has_fallback
     if must_match_nvcc and nvrtc.nvcc_macros and (obstacle := host_code.find(recipe.sources[0].text)):
         message = f"{recipe.sources[0].name}(1): error: it has {obstacle}, which NVRTC cannot build"
@@ -84,7 +84,7 @@ def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bi
 
     # kilnjit_prelude.h costs a third of a small kernel's compile time, and a kernel without includes does not need it.
     # Using the CUDA runtime or offsetof counts as an include, because the prelude declares them.
-    has_extra_headers = head.count("#include") > 2  # Every head includes bind.h and the source.
+    has_extra_headers = head.count("#include") > 2  # `head` always has two includes: bind.h and the user's source.
     has_includes = has_extra_headers or bool(re.search(rb"include|import|embed|\bcuda[A-Z]|offsetof", all_text))
     if has_includes and any(os.path.exists(f"{folder}/crt/host_defines.h") for folder in nvrtc.includes):
         head = "#include <kilnjit_prelude.h>\n" + head

@@ -23,7 +23,7 @@ _TOOLKIT_LANDMARK = "cuda_runtime_api.h"
 # NVIDIA's headers have one of these words near the top. A user's own header in an NVIDIA folder does not.
 _NOTICES = (b"NVIDIA", b"LLVM", b"automatically generated")
 _NOTICE_BYTES = 2048
-# The only trusted DeepGEMM header. It tests for NVRTC, but only to choose execution spaces.
+# The only trusted DeepGEMM header. It has an #if for NVRTC, but only to choose between __host__ and __device__.
 _DEEP_GEMM_HEADER = "/deep_gemm/common/compile.cuh"
 
 

@@ -36,7 +36,7 @@ class Assembler(NamedTuple):
 
 
 def assembler_if_worthwhile(cubin: bytes, ptx: bytes) -> Assembler | None:
-    """Read the Assembler from a headers-only build. Return None if the note is absent or few variables are unused."""
+    """Read the Assembler from a build of just the headers. Return None if unrecorded, or few variables are unused."""
     binary = elf.read_elf(cubin, 0)
     if not binary or ptx.count(b"\n") - drop(ptx).count(b"\n") < _WORTHWHILE_COUNT:
         return None
@@ -79,6 +79,6 @@ def assemble(ptx: bytes, ptxas: str, assembler: Assembler, workspace: Workspace)
     """Return the cubin and the log, or None if ptxas fails. The build is then retried with NVRTC's own assembler."""
     command = [ptxas, *assembler.options, workspace.write("trimmed.ptx", ptx), "-o", "trimmed.cubin"]
     with ignoring_errors():
-        finished = workspace.run_apart(command)  # No new inputs: the cache key already covers this release.
+        finished = workspace.run_apart(command)  # Untracked, since the cache key already covers ptxas's release.
         return workspace.read("trimmed.cubin"), workspace.with_real_paths(finished.errors)
     return None

@@ -1,5 +1,5 @@
-/* The C counterpart of bind.h. C cannot extract the parameter types from a function's type, so the generated code names
-   them, and the compiler confirms them. */
+/* The C counterpart of bind.h. C cannot extract the parameter types from a function's type, so the generated code
+   spells out the types that a scan of the source found, and the compiler confirms them. */
 #pragma once
 #pragma GCC system_header
 
@@ -109,8 +109,8 @@ struct kilnjit_record {
       KILNJIT_IS_POINTER(kilnjit_element_##id) && !KILNJIT_IS_ARRAY(kilnjit_element_##id) ? 8 : 7,           \
       sizeof(kilnjit_element_##id), __alignof__(kilnjit_element_##id));
 
-/* Defines `type`_size as an array's size in bytes, or as 0 for any other type. An array of unknown bound also gets 0,
-   and is detected by being compatible with arrays of both length 1 and length 2. */
+/* Defines `type`_size as an array's size in bytes, or as 0 for any other type. An array of unknown bound also gets 0.
+   Only such an array is compatible with both an array of length 1 and an array of length 2. */
 #define KILNJIT_SIZE_IF_ARRAY(type)                                                                                  \
   typedef __typeof__(*__builtin_choose_expr(KILNJIT_IS_ARRAY(type), (type*)16, (char(*)[])16)) type##_array;         \
   typedef __typeof__((*(type##_array*)16)[0]) type##_element;                                                        \
@@ -118,7 +118,7 @@ struct kilnjit_record {
                                                 __builtin_types_compatible_p(type##_array, type##_element[2]),       \
                                             (char(*)[0])16, (type##_array*)16)) type##_bounded;                      \
   enum { type##_size = sizeof(type##_bounded) };
-/* Expands to an array parameter's size in bytes. The first bound is missing from `type`, and is passed separately. */
+/* Expands to an array parameter's size in bytes. For `float x[8][4]`, pass the type `float[][4]` and the bound 8. */
 #define KILNJIT_SIZE_WITH_BOUND(type, ...) \
   (__builtin_constant_p(__VA_ARGS__) ? (__VA_ARGS__) * sizeof((*(type*)16)[0]) : 0)
 

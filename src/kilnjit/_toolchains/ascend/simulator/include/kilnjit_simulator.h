@@ -22,7 +22,7 @@ inline thread_local bool stored;
 
 #include <pto/pto-inst.hpp>
 
-// Kernels guard their bodies with these macros. PTO's own headers must not see them.
+// Kernels test these macros in #if guards. They are defined after the include, since PTO's headers must not see them.
 #define __CCE__ 1
 #define __CCE_AICORE__ 220
 #define __NPU_ARCH__ 2201
@@ -91,7 +91,7 @@ void launch(Kernel kernel, Blocks blocks, Arguments... arguments) {
   for (uint32_t block = 0; block < blocks.count; ++block) {
     block_idx = block;
     asked_which_half = asked_how_many = false;
-    // A block has two vector cores, called halves. Run the second half only if the kernel calls get_subblockid().
+    // A block has two vector cores, or "halves". Skip the second unless get_subblockid() is called to tell them apart.
     const uint32_t halves = KILNJIT_HAS_HALVES ? 2 : 1;
     for (uint32_t half = 0; half < halves; ++half) {
       const pto::cpu_sim::ScopedExecutionContext context(block, half, halves);

@@ -1,1 +1,1 @@
-// Included in every NVRTC compile. If the log of NVRTC's file reads omits this header, the log is incomplete.
+// Empty on purpose. Every NVRTC compile includes it, so a log of NVRTC's file reads that lacks it must be incomplete.
