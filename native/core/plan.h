@@ -39,8 +39,8 @@ struct Parameter {
   uint32_t align = 1;
   uint32_t rank = 0;
   uint32_t element_size = 0;
-  // The packed value's offset in the frame, set by Plan's constructor. For a struct's field, this starts as the offset
-  // within the outermost struct, and the constructor converts it to an offset in the frame.
+  // The value's offset in the frame (a call's buffer of packed arguments), set by Plan's constructor. For a struct's
+  // field, this starts as the offset within the outermost struct, and the constructor converts it to a frame offset.
   uint32_t offset = 0;
   // The offset at which a struct is assembled from its fields. Equals `offset` unless the struct is passed by pointer.
   uint32_t struct_offset = 0;
@@ -76,7 +76,8 @@ struct Plan {
   bool is_plain() const { return entry_kind == EntryKind::plain; }
   bool is_kernel() const { return entry_kind == EntryKind::kernel; }
 
-  // The device that runs the call. A plain host function accepts this device's streams and managed memory.
+  // The type of device that runs the call. A plain host function runs on the CPU, but still has a table here, and
+  // accepts the streams and managed memory of that table's devices.
   const DeviceTable& table;
   EntryKind entry_kind;
   Parameter result;

@@ -22,8 +22,8 @@ struct ArrayRule {
   bool has_stride_expression;
   std::vector<int> named_axes;
 
-  // Says whether a kernel can index the array correctly when it is passed only the strides of `named_axes`. Refuses a
-  // stride that is not a whole number of elements.
+  // Says whether a kernel can index the array correctly, given that it receives only the strides of `named_axes`.
+  // Throws a Refusal if a stride is not a whole number of elements.
   bool can_follow_strides(const Array& array) const;
 };
 

@@ -10,8 +10,8 @@
 namespace kilnjit::torch {
 namespace {
 
-// at::toDLPackNonOwning. torch's DLPack API calls it too, but first copies the at::Tensor, which is slower than the
-// rest of a kilnjit call. Before torch 2.14 there is no third parameter, and passing the extra argument is harmless.
+// at::toDLPackNonOwning. We call it directly, because torch's DLPack API first copies the at::Tensor. That copy takes
+// longer than the rest of a kilnjit call. Before torch 2.14 there is no third parameter, and passing one is harmless.
 void (*to_dlpack)(const Tensor&, dlpack::Tensor*, bool read_only) = nullptr;
 bool (*is_negated)(const Tensor&) = nullptr;
 bool (*is_conjugated)(const Tensor&) = nullptr;
@@ -98,7 +98,7 @@ bool ask_torch(const Tensor& tensor, dlpack::Tensor& description) {
   return true;
 }
 
-// Checks the storage layout. Each pointer is compared with the address that torch reports before it is dereferenced.
+// Checks our guess at the storage's layout. Dereferences a pointer only once it matches the address that torch reports.
 bool has_known_storage(const KnownTensor& known) {
   if (reinterpret_cast<uintptr_t>(known.tensor->impl) != known.impl) return false;
   const StorageImpl* storage = known.tensor->impl->storage;
@@ -128,7 +128,8 @@ bool test_layout(void* function_of_torch, const KnownTensor& known) {
 bool test_direct_reads(const KnownTensor& plain, const KnownTensor& other) {
   dlpack::Tensor description;
   if (!ask_torch(*plain.tensor, description)) return false;
-  // `description.shape` points into the Metadata, which reveals its offset. At most two words follow our TensorImpl.
+  // `description.shape` points into the Metadata, so it gives the Metadata's offset. That offset must be at most two
+  // words past the members that our TensorImpl declares.
   const size_t offset = reinterpret_cast<uintptr_t>(description.shape) - offsetof(Metadata, shape) - plain.impl;
   if (offset < sizeof(TensorImpl) || offset > sizeof(TensorImpl) + 2 * sizeof(void*)) return false;
   const Metadata& metadata = metadata_at(*plain.tensor, offset);

@@ -67,7 +67,7 @@ const XlaCall* find_call(const xla::Attributes& attributes) {
   return found == calls.end() ? nullptr : &found->second;
 }
 
-// The bytes for XlaValues arrive in the "values" attribute, or else as an extra last operand, which is not an input.
+// Counts the input arrays. If there is no "values" attribute, the last operand is no input: it holds the XlaValues.
 size_t input_count_of(const xla::CallFrame& frame) {
   const bool has_values_operand = frame.attributes.count == 1;
   return static_cast<size_t>(frame.arguments.count) - has_values_operand;

@@ -1,4 +1,4 @@
-// The last step of selection: adds whatever the kept declarations need to be valid C++, such as enclosing namespaces.
+// The last step in choosing what to keep: adds what the kept declarations need to be valid C++, such as namespaces.
 #pragma once
 
 #include "pruner/edits.h"

@@ -6,8 +6,8 @@ namespace {
 
 // The GIL guards the next two variables. They are leaked, since threads may still be in a call as the process exits.
 auto& host_calls = *new RunningCalls<Ref>;
-// Each thread's last callback exception that matched no recorded call. Only unrecorded calls read this list. They all
-// began before the process's first callback was created, so no later call can raise a stale exception.
+// For each thread, the last callback exception that matched no recorded call. Recording starts when the process creates
+// its first callback. Only calls that began before then read this list, so no later call can raise a stale exception.
 auto& unclaimed = *new std::vector<std::pair<pthread_t, Ref>>;
 
 // The calls that may have run a failed callback, as pointers to their `failure` members.
@@ -35,8 +35,8 @@ Suspects innermost_call_of(pthread_t thread) {
   return {};
 }
 
-// Finds the calls that may be running this callback. `passing_thread` is the thread that passed the callback to C++, or
-// 0 if Python code on this thread is waiting for the callback. The caller must hold running_xla_calls.mutex.
+// Finds the calls that may be running this callback. `passing_thread` is the thread that passed the callback to C++.
+// It is 0 if Python code on the current thread is waiting for the callback. Needs running_xla_calls.mutex to be held.
 Suspects find_suspects(pthread_t passing_thread) {
   Suspects suspects = innermost_call_of(pthread_self());
   if (!suspects.empty() || !passing_thread) return suspects;

@@ -63,7 +63,7 @@ struct Functions {
   int32_t (*cuda_device_type)();
   int32_t (*dtype_code[kDtypeCount])();  // Null for a dtype that torch lacks.
   PyObject* (*wrap)(const Tensor&);
-  // Null unless torch is built for CUDA. This function bypasses the dispatcher. Inductor uses it for the same reason.
+  // Null unless torch is built for CUDA. It is faster because it bypasses the dispatcher. Inductor uses it too.
   ReturnedTensor (*empty_strided_cuda)(Integers shape, Integers strides, int8_t dtype, OptionalDevice);
 };
 
@@ -104,7 +104,7 @@ Tensor* allocate(const Functions& torch, const Array& like, Integers shape, Inte
   }
 }
 
-// Returns an empty Ref if Python must allocate the tensor. `like` describes a torch tensor.
+// Allocates on the device of the torch tensor `like`. Returns an empty Ref if Python must do the allocation instead.
 Ref try_new_torch_tensor(const Array& like, std::span<const int64_t> shape, Dtype dtype) {
   static const Functions* const torch = find_functions();
   if (!torch || (!like.is_on_host() && like.device_type != dlpack::kCuda)) return {};

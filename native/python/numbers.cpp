@@ -11,7 +11,7 @@
 namespace kilnjit {
 namespace {
 
-// Reads an int that fits in one of CPython's 30-bit digits, as nearly all do, without calling into Python.
+// Reads an int without calling into Python, if it fits in one of CPython's 30-bit digits. Nearly all ints do.
 bool read_small_int(PyObject* value, long long& out) {
   const auto* number = reinterpret_cast<PyLongObject*>(value);
 #if PY_VERSION_HEX >= 0x030c0000

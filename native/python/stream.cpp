@@ -39,7 +39,8 @@ void* cupy_stream(int device) {
 
 bool is_imported(PyObject* name) { return PyDict_GetItem(PyImport_GetModuleDict(), name) != nullptr; }
 
-// Says whether torch has initialised CUDA. If not, torch is on the default stream, and asking would initialise CUDA.
+// Says whether torch has initialised CUDA. Until then its stream is the default one, and asking torch for the stream
+// would initialise CUDA.
 bool torch_uses_cuda() {
   static PyObject* module = intern("torch.cuda");
   static PyObject* getter = nullptr;

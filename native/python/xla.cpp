@@ -1,4 +1,4 @@
-// Lets kilnjit/_jax/ffi.py register XLA's handlers, and the calls that they run.
+// Lets kilnjit/_jax/ffi.py register kilnjit's FFI handlers with XLA, and register the calls that those handlers run.
 #include <stdexcept>
 
 #include "core/xla_call.h"
@@ -78,7 +78,7 @@ PyObject* register_call(PyObject*, PyObject* args) {
             .returns_result = flag_field(description, "returns_result"),
             .kernel_in = [&kernel](const ContextScope& context) -> LoadedKernel& { return kernel_in(kernel, context); },
         });
-    if (is_new) step.release();  // Leak the step, since a compiled program may run the call at any later time.
+    if (is_new) step.release();  // Leak the bound call, since a compiled XLA program may run it at any later time.
     Py_RETURN_NONE;
   });
 }

@@ -266,7 +266,7 @@ STAT(__lxstat64, (UNUSED int version, const char* path, void* status), AT_FDCWD,
 STAT(__fxstatat, (UNUSED int version, int folder, const char* path, void* status, int flags), folder, flags)
 STAT(__fxstatat64, (UNUSED int version, int folder, const char* path, void* status, int flags), folder, flags)
 
-// glibc added statx in 2.28. Rust programs call it if any library defines it, as this one does, but they handle ENOSYS.
+// Before 2.28, glibc has no statx. Rust programs still call this definition, but they cope if it fails with ENOSYS.
 int statx(int folder, const char* path, int flags, unsigned mask, void* status) {
   __typeof__(&statx) next = NEXT(statx);
   if (!next) {

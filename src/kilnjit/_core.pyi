@@ -27,11 +27,11 @@ CUDA_TABLE: int
 
 class _BoundCall(TypedDict):
     callable: Any
-    variant: Any  # None unless the step is an operator's.
+    variant: Any  # None unless the call is of a `kilnjit.op`.
     platform: Any
     signature: Any
-    # A (value as given, packed bytes) pair for each argument. Then a pair for each struct field, in the signature's
-    # `fields`, that can hold an array or a stream.
+    # A (value as given, packed bytes) pair for each argument. These are followed by a pair for each struct field that
+    # can hold an array or a stream. The signature's `fields` lists the struct fields.
     arguments: list[tuple[Any, bytes]]
     launch: dict[str, Any] | None
     device: int
@@ -41,7 +41,7 @@ class _BoundCall(TypedDict):
 class Step:
     def __call__(self) -> Any: ...
     def _run(self) -> Any: ...
-    def _keep_kind(self) -> None: ...  # After this, the step rejects an array whose alignment has changed.
+    def _keep_kind(self) -> None: ...  # After this, the bound call rejects an array whose alignment has changed.
     def _fill_copies(self) -> bool: ...
     def _copies(self) -> list[tuple[Any, int, int]]: ...  # (array, offset, size) for each array that was copied.
     def _arrays(self) -> list[tuple[Any, bool]]: ...  # (array, is writable) for each array whose address may change.
@@ -73,7 +73,7 @@ class AutogradGate:
     # A call goes to `direct` if it needs no gradient and has no dispatch keys outside this mask. 0 disables `direct`.
     plain_keys: int
     # `general` handles all other calls, and receives the dispatch key set as its first argument.
-    # `kernels` names the registered kernels. While it contains any name in `rivals`, `direct` is not used.
+    # `kernels` is torch's set of Python kernels. `direct` would bypass any `rivals` in that set, so is then not used.
     def __new__(
         cls, direct: _Callable[..., Any], general: _Callable[..., Any], kernels: set[str], rivals: tuple[str, ...], /
     ) -> Self: ...

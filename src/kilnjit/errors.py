@@ -32,11 +32,11 @@ class InterruptedBuildError(CompileError):
 
 
 class OtherMeaningError(CompileError):
-    """The source compiles, but may behave differently than with the fallback compiler (nvcc, in place of NVRTC)."""
+    """NVRTC compiles the source, but the result may behave differently from that of nvcc, the fallback compiler."""
 
 
 class OtherLibraryError(OtherMeaningError):
-    """The difference is only in the standard library. If the fallback compiler fails, the first build is used."""
+    """NVRTC and nvcc differ only in their standard libraries. If nvcc then fails, NVRTC's build is used."""
 
 
 class ArgumentError(Error, TypeError):

@@ -1,4 +1,4 @@
-"""Supplies the memory layouts of C++ types to argument converters, such as the one that turns a dict into a struct."""
+"""Supplies the memory layouts of C++ types to the code that converts arguments, for example a dict into a struct."""
 
 from __future__ import annotations
 

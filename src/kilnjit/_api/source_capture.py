@@ -1,4 +1,4 @@
-"""Defines `capture_sources`, which collects the sources that are asked for within a `with` block."""
+"""Defines `capture_sources`, which collects the sources that are built or found in the cache during a `with` block."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from kilnjit.errors import SourceChangedError
 
 _MAX_READS = 3
 
-# `Program.recipe` with only its last two arguments left open: the source texts, and whether to link device code.
+# A partial of `Program.recipe`. Its two remaining arguments are the source texts, and whether to link device code.
 MakeRecipe = Callable[[list[bytes], bool], tuple[Recipe, Options, Settings]]
 
 
@@ -66,7 +66,7 @@ class Builder:
         environment: Settings,
         check: Callable[[], None],
     ) -> tuple[Recipe, Artifact]:
-        """Obtain `separate`, which has no device link, or else `make_linked`'s recipe if a device link is needed."""
+        """Find or build the recipe `separate`. If its device code needs linking, use `make_linked`'s recipe instead."""
         backend = _toolchains.get(self._sources.backend)
         if not backend.has_kernels:
             return separate, obtain(separate, environment, check)

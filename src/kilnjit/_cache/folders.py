@@ -24,7 +24,7 @@ HINT_NAME = r"(stamps-[0-9a-f]{32}|probe|fallback|device-link)-[0-9a-f]{32}"
 
 
 def stamps_prefix(entry_folder: str) -> str:
-    """Return the file name prefix of the hints that cache an entry's stat results. It is the same in every root."""
+    """Return the name prefix of the HINTS files with an entry's stat results. It does not depend on the cache root."""
     key_and_entry_names = entry_folder.split("/")[-2:]
     return f"stamps-{digest_of(key_and_entry_names)}"
 

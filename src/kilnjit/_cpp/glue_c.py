@@ -1,7 +1,7 @@
-"""Generates the glue for C, whose macros are in include/kilnjit/detail/bind_c.h.
+"""Generates the glue (wrapper code) for C functions. The glue's macros are in include/kilnjit/detail/bind_c.h.
 
-C cannot extract the parameter types from a function's type. So the glue repeats the scanned types, and the compiler
-confirms them.
+C cannot extract the parameter types from a function's type. So the glue spells out the types that kilnjit found by
+scanning the source, and the compiler confirms them.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ def _without_first_bound(type: str) -> str:
 
 
 def measurements(tag: str, declaration: Declaration | None, failed: Collection[str]) -> list[str]:
-    """Return glue that describes each pointer's target. Each part is optional, since it fails on incomplete types."""
+    """Return glue that describes each pointee type. Omit the parts that `failed` to compile, as on incomplete types."""
     lines = []
     parameters = declaration.parameters if declaration else ()
     for index, parameter in enumerate(parameters):

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         """A binary of kernels, loaded separately into each context. A method's `context` must be the current one."""
 
         def kernel(self, symbol: str, device: int, context: int) -> tuple[int, Dim3]:
-            """Return (function handle, grid unit). See LoadedKernel in native/core/device_table.h."""
+            """Return the fields `function` and `grid_unit` of a LoadedKernel (native/core/device_table.h)."""
 
         def variable(self, symbol: str, device: int, context: int) -> tuple[int, int]:
             """Return a variable's address and size."""
@@ -63,7 +63,7 @@ class Platform:
     noun = "a device"  # For messages.
     is_host = False
     runs_under_jax = False
-    # Set if only Python can make a device current. This context manager wraps each call, and yields the current stream.
+    # Set if C++ cannot switch devices. Wraps each call, makes the given device current, and yields its current stream.
     enter_device: Callable[[int], AbstractContextManager[int]] | None = None
 
     @property
@@ -71,7 +71,7 @@ class Platform:
         return next(iter(self.memories))
 
     def in_context(self, device: int, work: Callable[[int, int], T], for_loading: bool = False) -> T:
-        """Call `work(device, context_id)` in the context for launches, or for loading kernels if `for_loading`."""
+        """Call `work(device, context_id)` in the context used to launch kernels, or to load them if `for_loading`."""
         return _core.in_context(self.table, device, work, for_loading)
 
     def current_index(self) -> int:
@@ -107,7 +107,7 @@ class Platform:
         raise NotImplementedError
 
     def current_device(self, device: int | None) -> Device | None:
-        """Open a device with its current stream. If `device` is None, open the device in use, or else return None."""
+        """Open a device with its current stream. `device=None` means the one in use. Return None if none is in use."""
         return None
 
     def native_target(self, device: int | None) -> str:
@@ -115,7 +115,7 @@ class Platform:
         raise NotImplementedError
 
     def multiprocessor_count(self, device: int) -> int | None:
-        """Return the value of the built-in name `sms` in an operator's expressions."""
+        """Return the device's multiprocessor count, which a `kilnjit.op` declaration can refer to as `sms`."""
         return None
 
     # Errors. The call core calls the first three methods below when a DeviceTable function fails.

@@ -29,7 +29,7 @@ from kilnjit.errors import ArgumentError
 _KERNEL_HANDLER = "kilnjit_kernel"
 _FUNCTION_HANDLER = "kilnjit_function"
 _KEY_DIGITS = 15  # A key with this many hex digits fits in a signed 64-bit XLA attribute.
-# Outside jit, XLA compiles a new program for each set of scalar values. Past this limit, they are passed as an operand.
+# Outside jit, XLA compiles a program for each set of scalar values. After this many, scalars are passed as an operand.
 _MAX_EAGER_PROGRAMS = 4
 
 
@@ -73,7 +73,7 @@ class _FfiCall(NamedTuple):
         axes = mesh.varying_axes(operands)
         types = [mesh.varying_type(result, axes) for result in self.results]
         attributes: dict[str, Any] = {} if self.values is None else {"values": self.values}
-        # A kernel's leading dimensions need not be independent of each other, so vmap calls it once for each item.
+        # A kernel may not treat an extra leading axis as a batch, so vmap must call the kernel once for each item.
         ffi_call = jax.ffi.ffi_call(self.handler, types, vmap_method="sequential")
         return list(ffi_call(*(mesh.varied(operand, axes) for operand in operands), key=self.key, **attributes))
 
@@ -196,7 +196,7 @@ def _check_suits_jax(family: BaseFamily, variant: Variant, passed: Sequence[obje
 
 
 def _why_not_static(value: object, rule: ArgumentRule, type: Type, is_kernel: bool) -> str:
-    """Return why an argument cannot be packed once for all runs, as every non-input must be. Return "" if it can."""
+    """Arguments other than input arrays are packed once, at trace time. Return why this one cannot be, or else ""."""
     import jax
 
     if rule.source == "tensor_map" or value is None or value is _core.DEFERRED:

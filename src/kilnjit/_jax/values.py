@@ -1,12 +1,12 @@
 """Packs the sizes and scalar arguments of one call into bytes, which become an XLA attribute or the last operand.
 
-Since XLA carries the values, kilnjit need not store each distinct set. native/core/xla_values.h reads the bytes.
+XLA hands the bytes to native/core/xla_values.h at run time, so kilnjit need not store each call's values.
 Counts, sizes and offsets are 64-bit words. The layout is:
 
 1. The total size of the pointees. A pointee is the data that an argument points to, such as a string.
 2. For each buffer, its rank and its shape.
 3. For a kernel, its grid, block and cluster, and then smem, cooperative and pdl. A cluster of zeros means no cluster.
-4. For each argument, its index and its packed bytes. Then the pointee's offset, size and bytes, or -1 if none.
+4. For each argument, its index and its packed bytes. Then its pointee's offset, size and bytes, or just -1 if none.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ _ADDRESS_KINDS = ("pointer", "span", "encoded")
 
 class Values(NamedTuple):
     data: bytes
-    # What the FFI handler needs from the registered call, for each argument and struct field: None for a default or
-    # null, a hex address for memory that the registered call keeps alive, or "" if `data` is enough.
+    # For each argument and struct field, what `data` lacks and must come from the call registered with the FFI handler:
+    # None for a default or null, a hex address for memory that the registered call keeps alive, or "" for nothing.
     kept: list[str | None]
 
 
@@ -61,7 +61,7 @@ def _words(*numbers: int) -> bytes:
 
 
 def _pointee(signature: Signature, index: int, value: object, packed: bytes) -> bytes | None:
-    """Return the bytes that an argument points to, or None if a copy cannot replace the original."""
+    """Return a copy of the bytes that an argument points to. Return None if the function must get the original."""
     kind = signature.types[index].kind
     if kind not in _ADDRESS_KINDS:
         return None

@@ -8,7 +8,7 @@ from kilnjit._model.signature import Type
 
 
 class Layout(NamedTuple):
-    """A type, or a field of a type. The cache and bundles store these, so new fields need defaults."""
+    """A type, or a field of a type. Layouts are stored on disk, so any attribute added here needs a default."""
 
     type: Type
     # "struct", "array", "enum", "function" (a function pointer), or "" for any other type.
@@ -91,7 +91,7 @@ def bits_in(data: bytes, bits: range) -> int:
 class Layouts(Protocol):
     """Asks the compiler about the types that one function uses. The first request for a type may trigger a compile."""
 
-    library: object  # Functions with the same `library` agree on the definition of each type.
+    library: object  # Identifies the function's library. Within one library, each type has one definition.
 
     def of(self, type: Type) -> Layout:
         """Return a type's layout, or raise UnfitError. For a pointer to a struct, return the struct's layout."""

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 
 class ResultUse(NamedTuple):
-    is_returned: bool = False  # The return value comes after the operator's outputs, if there are any.
-    success: int | None = None  # If set, the return value is a status code, and any other code is an error.
+    is_returned: bool = False  # The operator returns the C++ return value, after its output arrays if it has any.
+    success: int | None = None  # If set, the return value is a status code, and only this code means success.
 
 
 def use_of(spec: Spec, result: Type) -> ResultUse:
@@ -54,7 +54,7 @@ def _range_of(integer: Type) -> range:
 
 
 class OperatorFunction(Function):
-    """A Function that applies `change` to each call plan, so the change affects direct calls and bound steps alike."""
+    """A Function that applies `change` to each call plan, so that direct calls and `bind` both get the change."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ def checking_status(function: Function, success: int) -> Function:
 
 
 def following(function: Function, outputs: tuple[Any, ...]) -> Function:
-    """Wrap `function` to return `(*outputs, result)`. Used when an operator's call is bound as a step."""
+    """Wrap `function` to return `(*outputs, result)`. An operator's `bind` uses this."""
 
     def change(plan: Plan) -> Plan:
         if plan.result.kind not in (*numbers.NUMBER_KINDS, "status"):

@@ -1,4 +1,4 @@
-"""Matches an operator's declaration to one C++ prototype, and classifies each name: array, dimension, value, etc."""
+"""Matches a `kilnjit.op` declaration to one C++ prototype, and classifies each name: array, dimension, value, etc."""
 
 from __future__ import annotations
 
@@ -149,7 +149,7 @@ class Roles:
             if name in self.spec.maps:
                 raise ArgumentError(f"{name!r} is in both values= and tensor_maps=.")
             self.values[name] = value if is_array else self._read_value(name, value)
-        # Use only literal defaults. Leave the rest to the compiler: their names may mean something else out of scope.
+        # Use only literal defaults. Leave others to the compiler, since a name in one is valid only in its C++ scope.
         for name, parameter in self.template_parameters.items():
             is_open = name not in self.values and name not in self.bound_names
             if is_open and parameter.default and not parameter.is_type:
@@ -228,7 +228,7 @@ class Roles:
 
 
 def usable_default(parameter: TemplateParameter, earlier: Iterable[str]) -> str | None:
-    """Return a type parameter's default if it is a built-in type or an `earlier` parameter, and so needs no scope."""
+    """Return a type parameter's default if it is usable in any scope: a built-in type or an `earlier` parameter."""
     default = parameter.default
     return default if default and (default in earlier or re.fullmatch(_BUILT_IN_TYPE, default)) else None
 

@@ -109,7 +109,7 @@ def _output_dtype(name: str, signature: Signature, roles: Roles, input_dtypes: M
     if nominal == "int8" and "unsigned" in type.text:
         nominal = "uint8"
     if nominal:
-        # If an input passes wider elements through this pointer type, an output of `nominal` is probably too small.
+        # If an input of this pointer type holds another dtype, the output probably does too, and `nominal` is wrong.
         alike = [
             dtype for other, dtype in inputs.items() if getattr(_type_of(other, signature), "dtype", "") == type.dtype
         ]
@@ -165,7 +165,8 @@ def _argument(position: int, signature: Signature, roles: Roles, resolver: Resol
         _check_stores_are_declared(name, type, signature, roles)
         return _tensor_map(roles.spec.maps[name], roles, resolver)
     value = roles.values.get(name)
-    if isinstance(value, Expression) and value.node.operation == "constant":  # Alone, it need not be an integer.
+    if isinstance(value, Expression) and value.node.operation == "constant":
+        # A C++ constant must be an integer only when it is part of a larger expression.
         return ArgumentRule("constant", constant=resolver.constant(value.node.name, value))
     if isinstance(value, Expression) or name in roles.bound_names:
         return ArgumentRule("expression", expression=resolver.resolve_name(name, "the argument"))

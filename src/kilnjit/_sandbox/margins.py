@@ -30,7 +30,7 @@ class Margin(NamedTuple):
 
 
 def centre(region: Region, block: Block, unit: int) -> int:
-    """Return an address near the middle of the block, at `region.remainder` bytes past a `unit` boundary."""
+    """Return an address that roughly centres the region in the block, `region.remainder` past a multiple of `unit`."""
     spare = block.end - block.start - region.size
     return block.start + spare // 2 // unit * unit + region.remainder
 

@@ -12,7 +12,7 @@ from kilnjit._devices.device import Device
 _MIN_COUNT = 3
 _FIRST_COUNT = 4
 _MAX_COUNT = 1000
-LEAST_TIMED_CALLS = 1 + _FIRST_COUNT  # `sample` can make this many calls even if that exceeds its time budget.
+LEAST_TIMED_CALLS = 1 + _FIRST_COUNT  # `sample` may make up to this many calls regardless of its time budget.
 _PATIENCE_SECONDS = 3.0
 _PATIENCE_FACTOR = 50
 MAX_LIMIT_SECONDS = 1_000_000  # setitimer refuses much larger numbers.

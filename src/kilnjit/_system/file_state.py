@@ -43,7 +43,7 @@ T = TypeVar("T")
 
 
 def is_content(state: str) -> bool:
-    """Say whether a state is a plain digest, which means that the compiler itself read the file."""
+    """Say whether a state is a digest with no prefix. Such a state records a file that the compiler itself read."""
     return state not in (ABSENT, PRESENT, FOLDER) and ":" not in state
 
 
@@ -146,7 +146,7 @@ def first_change(state: Mapping[str, str], links: Mapping[str, str], seen: bytes
     if current == seen:
         return None, seen
     previous = seen if len(seen) == len(current) else UNTRUSTED * len(state)
-    # Judge the stamps' age before reading. By the end of a slow check, a file edited after its read could look old.
+    # Decide now which stamps are too recent to trust. By the end of a slow check, such a stamp could seem old enough.
     next_seen = trusted(current)
     for (path, expected), old_stamp, new_stamp in zip(state.items(), split(previous), split(current), strict=True):
         if old_stamp == new_stamp:

@@ -11,7 +11,7 @@ from kilnjit.errors import CompileError, InterruptedBuildError
 
 
 class FullBuildNeeded(Exception):
-    """The short route (see `pruning`) is not safe for this source. The message says why."""
+    """Compiling with pruned headers (the short route) is not safe for this source. The message says why."""
 
 
 class BodiesNeeded(FullBuildNeeded):
@@ -48,7 +48,7 @@ class Setback(Exception):
 class Adjustments:
     """The settings of one attempt. The first attempt uses these defaults, and `_build/retries/stages.py` edits them."""
 
-    far_flags: bool | None = None  # None until a compile shows if far flags are needed. See host/shareable.py.
+    far_flags: bool | None = None  # Whether to use 64-bit addresses. None until known. See host/shareable.py.
     shared_statics: Mapping[str, int] = {}  # See host/inline_statics.py.
     wheel_libraries: tuple[str, ...] = ()
     prunes_kernels = True
@@ -73,7 +73,7 @@ def ignoring_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def giving_up_on_errors(problem: str, kind: type[FullBuildNeeded] = FullBuildNeeded) -> Iterator[None]:
-    """Re-raise a CompileError as `kind`. For stages that only the short route runs, where the user is not at fault."""
+    """Re-raise a CompileError as `kind`. Use this where an error would be caused by pruning, not by the user's code."""
     try:
         yield
     except InterruptedBuildError:

@@ -19,12 +19,12 @@ from kilnjit.errors import ArgumentError
 
 _Timed = Callable[[], object]
 
-_ROUNDS = 7  # The callables take turns for this many rounds, so that clock drift affects them all equally.
+_ROUNDS = 7  # The callables take turns for this many rounds, so that changes in clock speed affect them all equally.
 _PROBE_SECONDS = 0.005
 _LEAST_DEVICE_SECONDS = 5e-7  # Even an empty kernel adds more than this to the time between two events.
 _LEAST_SAMPLE_SECONDS = 1e-4  # Shorter calls on the host are timed in groups.
 _WAIT_COUNT = 5
-_WAIT_FACTOR = 20  # A group of calls must take this many times as long as the wait for JAX that ends the group.
+_WAIT_FACTOR = 20  # Each group of calls ends with a wait for JAX, and must take this many times as long as the wait.
 
 
 @dataclass(frozen=True)

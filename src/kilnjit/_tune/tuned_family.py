@@ -2,9 +2,9 @@
 
 A *family* holds an operator's rules for one device and one set of input dtypes. Each candidate has its own family.
 
-The C++ core caches one variant for each value of `rules.key`. A TunedFamily's key covers all that the choice depends
-on: the operator's `key=`, the conditions that rule out candidates, and each candidate's template arguments. The core
-adds the call's *kind* (its group of similar calls). A tuned call therefore costs one look-up, like an untuned call.
+The C++ core caches one variant for each value of `rules.key`. A TunedFamily puts everything that affects the choice in
+that key: the operator's `key=`, the conditions that rule out candidates, and each candidate's template arguments. The
+core adds the call's *kind*, an id shared by similar calls. So a tuned call costs one look-up, like an untuned call.
 """
 
 from __future__ import annotations
@@ -99,7 +99,7 @@ class TunedFamily(BaseFamily):
         )
 
     def variant_in(self, scope: Scope) -> Variant:
-        """Return the first variant that accepts a call. Used for output dtypes and errors, so any variant will do."""
+        """Return the first variant that accepts a call. Any will do: callers need only output dtypes or an error."""
         errors = []
         for family in self._families.values():
             try:
@@ -181,7 +181,7 @@ class TunedFamily(BaseFamily):
         return self.tunable.prefix(self._setup.device.index_to_build_for) + digest_of(self._dtypes)[:16]
 
     def _key_for(self, sizes: tuple[int, ...]) -> str:
-        """Return a choice's cache key, which joins three digests: declaration, dtypes, and device with sizes."""
+        """Return a choice's cache key. It joins digests of the declaration, of the dtypes, and of (device, sizes)."""
         return self._key_prefix + digest_of([self._device_name, sizes])[:16]
 
     def _new_tuner(self, sizes: tuple[int, ...], choice: Choice | None) -> Tuner:

@@ -80,13 +80,13 @@ class OpCandidates:
         return ChoiceStore(operator._callee.program for operator in self._operators.values())
 
     def _key_prefix(self, device: int | None) -> str:
-        """Return a digest of the code and the declaration, for cache keys. Omit `where=`, which only filters."""
+        """Return a digest of the code and the declaration, for cache keys. `where=` is omitted: it only filters."""
         callee, declared, timeout = self._untuned
         shapes = [(array.name, array.has_batch, array.is_const) for array in declared.arrays_and_scratch]
         texts = [item.text for item in declared._replace(conditions=()).expressions()]
         maps = {name: (item.array, *item.numbers, value_text(item.constants)) for name, item in declared.maps.items()}
         declaration = [shapes, texts, list(declared.launch), maps, _text_of(declared.values), declared.zeroed]
-        # Add the next items only when they are in use, so that cache keys from earlier releases stay valid.
+        # Add each item below only if the operator uses that feature, so that earlier releases' cache keys stay valid.
         declaration += [f"mutable {array.name}" for array in declared.inputs if array.is_mutable]
         declaration += [] if declared.result is None else [f"result={declared.result}"]
         declaration += [f"as given {name}" for name in self._rules.as_given]
@@ -98,7 +98,7 @@ class OpCandidates:
         return digest_of([code, declaration, declared.key is None, self._rules.rtol, self._rules.atol, timeout])
 
     def bind_each(self, bind: Callable[[BaseOp], _core.Step]) -> dict[str, _core.Step | None]:
-        """Bind a call with each candidate that accepts the call. A candidate that does not compile maps to None."""
+        """Map each candidate's label to its bound call, or to None if it fails to compile. Omit those that refuse."""
         steps: dict[str, _core.Step | None] = {}
         errors = []
         for candidate, operator in self._operators.items():

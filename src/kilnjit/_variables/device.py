@@ -70,7 +70,7 @@ class DeviceVariables:
         self.written.update(use.variable for use in uses if use.writes)
 
     def use_function(self, uses: Sequence[Use]) -> None:
-        """Record that a host function is about to be called. Update every context, since it may switch devices."""
+        """Record an imminent call of a host function. Update every context, since the function may switch devices."""
         _platform_of(uses).in_context(-1, self._context, for_loading=True)
         self._in_each_context(Copies.add, uses)
         self.written.update(use.variable for use in uses if use.writes)
@@ -80,7 +80,7 @@ class DeviceVariables:
 
     @contextlib.contextmanager
     def mirroring(self, uses: Sequence[Use]) -> Iterator[None]:
-        """Copy kernels' writes into a host function's copies before the block, and its writes to other copies after."""
+        """Wrap a host function's call. Refresh its copies of the variables first, and publish its writes afterwards."""
         indirect = [use for use in uses if not use.is_direct]
         self._in_each_context(Copies.fetch, indirect)
         try:
@@ -131,7 +131,7 @@ class DeviceVariables:
         return Use(item.variable, user, holder, item.access, is_direct, item.holds_addresses)
 
     def _unit(self, instance: Instance, unit: str) -> str:
-        """Return `unit` (a source file's id), or "" if units do not matter: one source, or linked device code."""
+        """Return `unit`, a source file's id. Return "" if there is only one source, or if the device code is linked."""
         return "" if self._has_one_source or instance.recipe.is_relocatable else unit
 
     def _context(self, device: int, context_id: int) -> _ContextVariables:
@@ -203,7 +203,7 @@ def _holder(context: _ContextVariables, instance: Instance, variable: str) -> In
 
 
 def _uses_of_kernels(instance: Instance, kernels: set[str], everything: Sequence[tuple[str, str]]) -> list[VariableUse]:
-    """Return these kernels' variable uses. Code that was not analysed may write any (name, unit) in `everything`."""
+    """Return these kernels' variable uses. Assume that unanalysed code writes all the variables in `everything`."""
     known = instance.artifact.report.variable_uses
     if known is None:
         known = tuple(VariableUse(kernel, ANY, "", Access.WRITES, False) for kernel in kernels)

@@ -1,7 +1,7 @@
 """Matches a new host binary's definitions with those of earlier binaries, as a linker would for one program.
 
-The first definition of a symbol is its *home*. Variables must always use their homes. Constants and functions do so
-where possible, because code may compare their addresses with a pointer that is stored in a shared variable.
+The first definition of a symbol is its *home*. Later binaries must use a variable's home. Where possible they also use
+the homes of constants and functions, because code may compare their addresses with a pointer in a shared variable.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Homes:
         self._by_name: dict[tuple[object, str], list[Home]] = collections.defaultdict(list)
 
     def add(self, instance: Instance, image: HostImage, is_unshared: bool) -> None:
-        """Register a binary's new symbols. If `is_unshared` (it uses no earlier homes), register only its variables."""
+        """Register a binary's new symbols. If the binary uses no earlier homes (`is_unshared`), only its variables."""
         for definition in image.variables if is_unshared else [*image.definitions, *image.kernels.values()]:
             homes = self._by_name[_scope(instance, definition), definition.name]
             if not any(home.definition.unit == definition.unit for home in homes):

@@ -1,4 +1,4 @@
-"""Loads the binaries of one library, and tracks first uses so that all the binaries can share the same variables.
+"""Loads a library's binaries, and tracks each function's first call, so that the binaries can share their variables.
 
 host.py and device.py implement the sharing, and are imported only when needed. The package's docstring defines terms.
 """

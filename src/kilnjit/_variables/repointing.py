@@ -59,13 +59,13 @@ def repoint(image: HostImage, base: int, addresses: Mapping[int, int]) -> None:
 
 
 def thread_module(image: HostImage, base: int) -> int | None:
-    """Return the binary's thread-local storage (TLS) module id, or None if its TLS accesses do not all use that id."""
+    """Return the binary's thread-local storage (TLS) module id. Return None unless all its TLS accesses use that id."""
     slots = _thread_module_slots(image)
     return _read(base + slots[0]) if slots else None
 
 
 def repoint_thread_locals(image: HostImage, base: int, module: int) -> None:
-    """Make the binary use the thread-local variables of TLS module `module`, which must have the same offsets."""
+    """Make the binary use the thread-local variables of TLS module `module`. Both must have the same TLS layout."""
     _write(image, base, {base + slot: module for slot in _thread_module_slots(image)})
 
 

@@ -1,4 +1,4 @@
-"""Supports code that relies on torch's build folder, by putting input files there or looking for the binary there."""
+"""Supports user code that puts input files in torch's build folder, or that looks for the built binary there."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Adds a fingerprint of each registered operator to the keys of torch.compile's disk caches.
 
 torch's keys contain only an operator's name, but a compiled graph also depends on the schema and the output dtypes and
-shapes. Every key covers all operators, because torch computes the key before it knows which the backward pass calls.
+shapes. Every key covers all operators: torch computes the key before it knows which operators the backward pass uses.
 """
 
 from __future__ import annotations

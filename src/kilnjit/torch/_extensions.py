@@ -1,4 +1,4 @@
-"""Drop-in replacements for torch's `load` and `load_inline`. Calls redirected from torch use the same loader."""
+"""Drop-in replacements for torch's `load` and `load_inline`. Calls redirected from torch also end up here."""
 
 import os
 import re
@@ -99,7 +99,7 @@ def build_and_load(function: Callable[..., Any], arguments: Arguments, conventio
 
     options = _build_options.with_torch(options, _name(name), cuda)
     if options.arch.lower() not in ("", "native") and any(origin.lang == "cuda" for origin in origins):
-        # Fail early: a later error would blame arch=.
+        # Check the targets now. The build's own error would blame `arch=`, an option that this caller never passed.
         targets.parse(options.arch, "TORCH_CUDA_ARCH_LIST or extra_cuda_cflags")
     binary = build_files.obtain_binary(Sources(origins), "shared", options)
     extension, copy = _modules.load(
@@ -107,7 +107,7 @@ def build_and_load(function: Callable[..., Any], arguments: Arguments, conventio
     )
     if is_module:
         return extension.module()
-    # The cache may have evicted the file that an earlier call loaded.
+    # An earlier call may have loaded `extension` from a file that the cache has since evicted.
     return copy or (extension.path if extension.path and os.path.exists(extension.path) else binary.path)
 
 
@@ -204,7 +204,10 @@ def _options(arguments: Arguments, conventions: Conventions) -> Options:
 
 
 def _without_link_flags(words: list[str]) -> list[str]:
-    """Drop two-word linker flags, such as "-l m", from compile flags. They have no effect in torch, which uses -c."""
+    """Drop from compile flags the two-word linker flags, such as "-l m", that kilnjit would pass on to the linker.
+
+    In torch they have no effect, because it uses these flags only to compile, with -c.
+    """
     kept = []
     rest = iter(words)
     for word in rest:
@@ -213,5 +216,5 @@ def _without_link_flags(words: list[str]) -> list[str]:
             continue
         value = next(rest, "")
         if word != "-l" and not flags.is_for_linker(flags.Word(value)):
-            kept += [word, value]  # Safe to keep: the compiler ignores both words.
+            kept += [word, value]  # This pair reaches only the compiler, which ignores it as it does under torch.
     return kept

@@ -76,7 +76,7 @@ def _call_kilnjit(original: FunctionType, bound: inspect.BoundArguments) -> Any:
 
 
 def _as_arguments_of(function: Callable[..., Any], bound: inspect.BoundArguments) -> dict[str, Any]:
-    """Bind torch's arguments to kilnjit's function. Drop parameters that kilnjit lacks, if left at their defaults."""
+    """Bind torch's arguments to kilnjit's function. Drop any that kilnjit lacks and that has torch's default value."""
     signature = inspect.signature(function)
     given = {}
     for name, value in bound.arguments.items():
@@ -114,7 +114,7 @@ def _refuse_what_only_torch_does(arguments: _extensions.Arguments, quoted_paths:
     if quoted_paths & _INLINE_FILES:
         raise ArgumentError("the source names a file that only torch writes.")
     for path in _as_list(arguments.get("sources")):
-        if not os.path.isfile(path):  # Callers expect torch's FileNotFoundError.
+        if not os.path.isfile(path):  # Fall back, so that the caller gets torch's FileNotFoundError.
             raise ArgumentError(f"{path} is not a file.")
 
 

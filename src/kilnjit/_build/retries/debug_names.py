@@ -18,7 +18,7 @@ def added_to(
     entries: Sequence[EntryPoint], workspace: Workspace, compile: Callable[[str, str], bytes]
 ) -> list[EntryPoint]:
     unnamed = [entry for entry in entries if _lacks_names(entry)]
-    # Skip templates that may come from a header library. A debug build is slow, as it has no precompiled header.
+    # Skip templates that may come from a header library: a debug build cannot precompile the library, so it is slow.
     is_library_variant = any("<" in entry.name for entry in unnamed) and bool(workspace.user_code().headers)
     if not unnamed or is_library_variant:
         return list(entries)

@@ -65,7 +65,7 @@ def _adjust(adjustments: Adjustments, setbacks: Sequence[Setback], label: str) -
             adjustments.shared_statics = setback.details
         case Reason.LIBRARIES_IN_WHEELS:
             adjustments.wheel_libraries += tuple(setback.details)
-        case Reason.NAMES_WERE_PRUNED:  # The pruned names were put back, so a repeated error is the user's.
+        case Reason.NAMES_WERE_PRUNED:  # Each retry restores the pruned names, so an error that repeats is real.
             messages = [diagnostics.errors(each.error.log)[0].message for each in setbacks if each.error]
             if messages[-1] in messages[-2:-1]:
                 return setback.error
@@ -82,7 +82,7 @@ def _adjust(adjustments: Adjustments, setbacks: Sequence[Setback], label: str) -
             if adjustments.uses_own_integers:
                 return setback.error
             adjustments.uses_own_integers = True
-            # This changes the headers, so undo the workarounds for earlier setbacks, which may not recur.
+            # The next attempt has different headers, so earlier setbacks may not recur. Undo their workarounds.
             adjustments.needs_new_worker = False
             adjustments.uses_pch = True
             adjustments.trims_ptx = True

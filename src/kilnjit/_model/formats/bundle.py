@@ -5,7 +5,7 @@ A bundle is an uncompressed zip file with these members:
     bundle.json                              the format's version
     entries/<request>/<recipe>/<digest>.json one BundleEntry
     choices/<key>/<digest>.json              one tuning choice
-    blobs/<digest>                           a binary or a list of headers, which variants can share
+    blobs/<digest>                           a binary or a list of headers; several entries may share one blob
 """
 
 import os

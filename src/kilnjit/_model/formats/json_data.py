@@ -1,4 +1,4 @@
-"""Lightweight JSON helpers, for writing any stored format and for reading at start-up. Others use `validation.py`."""
+"""JSON helpers that import quickly, for all writing and for reading at start-up. Other reading uses validation.py."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from kilnjit.errors import CaptureError
 
 class Spool:
     def __init__(self) -> None:
-        self.folder = f"/proc/{os.readlink('/proc/self')}/fd"  # A file's name in this folder is its descriptor.
+        self.folder = f"/proc/{os.readlink('/proc/self')}/fd"  # Each file here is named by its descriptor.
         self._parent = next(path for path in (*settings.read().temp_folders, ".") if os.access(path, os.W_OK))
         self._files: dict[str, BinaryIO] = {}
 
@@ -60,4 +60,4 @@ class Spool:
 
     def delete(self, name: str) -> None:
         with self._files.pop(name) as file:
-            file.truncate(0)  # Closing would not free the space while a fork has the file open too.
+            file.truncate(0)  # Closing alone would not free the space if a forked child has the file open too.

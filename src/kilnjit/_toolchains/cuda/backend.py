@@ -86,7 +86,7 @@ class CudaBackend(Backend[CudaCompiler]):
         return compiler
 
     def can_batch(self, recipe: Recipe) -> bool:
-        # A host function reports the resource use of every kernel in its binary. Batching would add unrelated kernels.
+        # A host function's resource report lists every kernel in its binary, so a batch would add unrelated kernels.
         return recipe.kind != "shared"
 
     def for_query(self, recipe: Recipe, with_types: bool) -> Recipe:

@@ -36,8 +36,8 @@ _NAMES_IN_GENERATED_CODE = b"""
 _NAMES_FILE = "generated.names"
 # Pruning hides kernel bodies from cudafe++, so its warnings about unused declarations would be wrong.
 _NO_WARNINGS_OF_UNUSED = "--diag_suppress=177,550"
-# cudafe++ emits this placeholder body for each kernel template, and cicc supplies a real body for each variant. A
-# placeholder that is still used means that pruning lost a kernel, so we swap it for an assembler error.
+# cudafe++ emits this placeholder body for each kernel template, and cicc supplies a real body for each instantiation.
+# We replace the placeholder with an assembler error, which fires only if pruning lost a kernel that is launched.
 _LAUNCH_OF_NO_KERNEL = b"{ ::cudaLaunchKernel(0, 0, 0, 0, 0, 0);}"
 _REFUSAL_OF_NO_KERNEL = b'{ __asm__(".error \\"the device code lacks a kernel\\""); }'
 # fatbinary writes the device code as one asm statement, which defines this label.
@@ -79,7 +79,7 @@ class _CudaSource:
         self.host_object = HostObject(workspace, nvcc.host, flags)
 
         # The module id keeps private names unique across a library's files. cudafe++ would derive the id from the text
-        # and pass it to cicc. With a fixed id, both programs can run in parallel, and edits rename nothing.
+        # and pass it to cicc. We fix the id, so both can run in parallel, and a source edit changes no symbol names.
         self._unique_text = digest_of(workspace.recipe.sources[0].path)
         self._id_file = value_of(self._cudafe, "--module_id_file_name")
         workspace.write(self._id_file, f"_{self._unique_text[:8]}_7_unit_cu_{self._unique_text[8:16]}".encode())

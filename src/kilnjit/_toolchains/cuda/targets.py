@@ -30,7 +30,7 @@ _GENERATIONS = {
     "rubin": "10.7+PTX",
 }
 _TEGRA = (53, 62, 72, 87, 101, 110)
-# A bundle's report says which of these GPUs the bundle supports.
+# When kilnjit describes a bundle of prebuilt binaries, it says which of these GPUs the bundle supports.
 COMMON_GPUS = (75, 80, 86, 89, 90, 100, 103, 120, 121)
 # Matches one target in lower case, such as 90, 9.0+ptx, sm_90a or compute_80.
 _TARGET = r"(sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)(\+ptx)?"
@@ -87,7 +87,7 @@ def runs_on(target: str, capability: int) -> bool:
 
 
 def needs_fatbin(targets: Sequence[str]) -> bool:
-    """Say whether the targets need a fatbin. A cubin can hold code for only one GPU, and no PTX."""
+    """Say whether the targets need a fatbin. A cubin holds machine code for only one architecture, and no PTX."""
     return len(targets) > 1 or "+" in targets[0]
 
 

@@ -1,4 +1,4 @@
-"""The Backend for C and C++. Modules that a warm start does not need are imported at their first use."""
+"""The Backend for C and C++. Modules that a cache hit does not need are imported at their first use."""
 
 from __future__ import annotations
 

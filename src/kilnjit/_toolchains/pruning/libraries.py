@@ -1,6 +1,6 @@
 """Lists the libraries whose headers may be pruned: torch, pybind11, Python, the standard libraries and CUDA's.
 
-The list is limited to what tests can cover. Any other header is kept whole, even in the same folder, because
+The list is limited to what tests can cover. Any other header is kept whole, even if it is beside a listed one, because
 unreferenced code can have effects, such as registering a class. native/pruner/libraries.h describes the patterns.
 """
 

@@ -1,4 +1,4 @@
-// Defines the types that call.h uses to describe a captured call.
+// Defines the types with which the generated header call.h describes a captured call.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Bounds checks that PTO's simulator lacks. simulator/compiler.py inserts calls to these functions into PTO's code.
+// Bounds checks missing from the simulator of PTO, Ascend's tile library. simulator/compiler.py inserts calls to them.
 #pragma once
 
 #include <sys/mman.h>

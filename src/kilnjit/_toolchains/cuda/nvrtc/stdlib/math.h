@@ -1,4 +1,4 @@
-// NVRTC declares the device functions of this header by itself, but not its constants.
+// NVRTC has the device functions of <math.h> built in, so this header only needs to define the constants.
 #pragma once
 
 #undef INFINITY
