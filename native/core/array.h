@@ -1,4 +1,4 @@
-// A view of an array from any library.
+// A view of an array from any framework, such as NumPy or torch.
 #pragma once
 
 #include <cstdint>
@@ -54,9 +54,9 @@ struct Array {
   int64_t element_count() const;
   // Returns the number of bytes from `data` to the end of the highest element in memory. The array must not be empty.
   int64_t reach() const;
-  // As in NumPy and torch, an axis of one element may have any stride. The caller must handle empty arrays itself.
+  // As in NumPy and torch, an axis of one element may have any stride. An empty array gets no special treatment.
   bool is_contiguous() const;
-  // Writes the strides to `out`, counted in elements. Refuses a stride that is not a whole number of elements.
+  // Writes the strides to `out`, counted in elements. Throws if a stride is not a whole number of elements.
   void element_strides(int64_t* out) const;
 };
 

@@ -1,7 +1,7 @@
 // DeviceTable, the functions through which the core uses one type of device. The core knows nothing else about devices.
 //
 // The table holds only what is needed on each call. One-time work, such as loading a binary, belongs to the device's
-// Platform (kilnjit/_devices/platform.py). The default members describe a single device whose `launch` is synchronous,
+// Platform (kilnjit/_devices/platform.py). The members' defaults describe one device whose `launch` is synchronous,
 // so the simplest table sets only `name`, `device_type` and `launch`.
 #pragma once
 
@@ -39,7 +39,7 @@ struct LaunchOptions {
 struct LoadedKernel {
   void* function;
   Extent grid_unit;  // The driver counts this kernel's grid in groups of this many blocks. Usually {1, 1, 1}.
-  // Some devices make a kernel opt in to higher limits. These fields record past opt-ins, so that none is repeated.
+  // Some devices make a kernel opt in to more shared memory or larger clusters. These fields avoid repeating an opt-in.
   std::atomic<unsigned> shared_limit{0};
   std::atomic<bool> allows_large_clusters{false};
 };
@@ -53,8 +53,8 @@ struct Context {
 
 // A marker in a stream. The fence "passes" once the device has finished the work that was queued before it.
 struct Fence {
-  void* handle = nullptr;     // If null, the caller must wait for the stream instead.
-  bool is_for_graph = false;  // The work is part of a graph, so the fence passes when the graph is destroyed.
+  void* handle = nullptr;     // Null if no fence could be made. The caller must then wait for the stream.
+  bool is_for_graph = false;  // The work is in a replayable graph, so the fence passes when the graph is destroyed.
 };
 
 // The table's functions throw the next three errors. The device's Python Platform builds the error message.

@@ -1,4 +1,4 @@
-// Calls a host function with a packed frame.
+// Calls a host function whose arguments are already packed as C++ values.
 #pragma once
 
 #include <optional>

@@ -42,7 +42,7 @@ struct MapRequest {
 // The arguments passed to the driver, innermost axis first. A captured call saves them, to rebuild the map on replay.
 struct MapEncoding {
   uint64_t shape[kMaxMapRank];
-  uint64_t strides[kMaxMapRank];  // In bytes. The first is not passed to the driver.
+  uint64_t strides[kMaxMapRank];  // In bytes. The driver is not given the first, which it takes from `type`.
   unsigned box[kMaxMapRank];
   int type;
   int rank;

@@ -345,7 +345,7 @@ std::vector<Word> declared_names(const Unit& unit, const Declaration& declaratio
 
 bool can_lose_body(const Unit& unit, const Declaration& function) {
   if (function.form != Form::kFunction || function.body.empty()) return false;
-  // Without its body, a friend of a class template would declare a different function.
+  // A friend keeps its body: in a class template, a friend without one would declare a different function.
   return !has_specifier(unit, function, {"constexpr", "consteval", "friend"}) && !has_deduced_result(unit, function);
 }
 

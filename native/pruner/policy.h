@@ -1,4 +1,4 @@
-// Makes the choices that depend on the options: where the search starts (its *roots*), and what happens to each body.
+// Decides, from the options, where the search for needed code starts (its *roots*), and which function bodies stay.
 #pragma once
 
 #include "pruner/selection.h"
@@ -15,7 +15,7 @@ enum class BodyAction {
 
 // A Pass is one search through the unit. See selection.h.
 enum class Pass {
-  kSupported,  // Only for a support unit: find the functions to define, without scanning their bodies.
+  kSupported,  // Only for a support unit (support.h): find the functions to define, without scanning their bodies.
   kGuess,      // Find the functions that are probably called. They keep their bodies.
   kFinal,      // Find every declaration to keep. A function that kGuess did not find is assumed to be uncalled.
 };
@@ -32,7 +32,7 @@ struct Found {
 // The code that can be left out when compiling for the device.
 struct HostOnly {
   std::unordered_set<const Entry*> entries;  // These declarations are needed only if other code names them.
-  bool has_library_functions = false;        // True if no host function of a library can affect device code.
+  bool has_library_functions = false;        // True if the libraries' host functions can be left out too.
   bool has_library_templates = false;        // The same, for the libraries' host templates.
 };
 

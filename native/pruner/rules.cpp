@@ -62,7 +62,7 @@ bool is_root_variable(const Unit& unit, const SymbolTable& table, const Entry& e
   if (variable.is_template || (has_specifier(unit, variable, {"extern"}) && !unit.contains(initializer, "=")))
     return false;
   if (is_device_tag(unit, variable)) return false;
-  // Even an unused device variable takes a place in the binary, which moves the addresses that kernels use.
+  // Keep even an unused device variable, since dropping it would change the addresses of the variables after it.
   if (has_attribute(unit, variable, {"device", "constant", "managed"})) return true;
   if (has_specifier(unit, variable, {"constexpr"})) return false;
   // Static or const plain data can be dropped. Initializing any other variable may have side effects.
@@ -103,7 +103,7 @@ bool needs_arguments(const Unit& unit, const Declaration& member) {
 }
 
 // Say whether rules_for_unnamed_call() applies: the member is called without being named (a constructor, destructor or
-// operator), and the guess is worth making because the member's body can be removed.
+// operator), and it has no body that must be kept anyway.
 bool suits_guess_by_signature(const Unit& unit, const Declaration& member) {
   const bool is_called_without_name = member.form == Form::kFunction && (!member.has_type || member.name.is_operator);
   return is_called_without_name && (member.body.empty() || can_lose_body(unit, member));
@@ -117,7 +117,7 @@ Rules rules_for_unnamed_call(const RequiredTypes& required, const Rule& for_clas
   return rules;
 }
 
-// Return the rule for an out-of-class definition like `Tensor::add`. `class_index` is the class's part of the name.
+// Return the rule for an out-of-class definition like `Tensor::add`. `name.parts[class_index]` names the class.
 Rule rule_for_member_definition(const Unit& unit, SymbolTable& table, const Declaration& definition,
                                 const RequiredTypes& required, size_t class_index) {
   Rule rule;
@@ -231,8 +231,8 @@ Rules rules_for_entry(Unit& unit, SymbolTable& table, const Entry& entry, Reach 
     }
     return rules;
   }
-  // Guess that the arguments need no conversion in calls to operators, and in library calls that rely on
-  // argument-dependent look-up. Also guess that an unconstrained template is called only from its own library.
+  // Guess that no argument is converted when an operator is called, or when library code finds a function by argument-
+  // dependent look-up. Also guess that such look-up picks an unconstrained template only in the template's own library.
   const Scope callers = required.takes_anything() ? callers_in(table.outermost(entry.scope)) : Scope(kCalled);
   rules.push_back(with_types({associated, {symbol(callers, word), called_later}}, Conversions::kIgnored));
   if (name.is_operator) {

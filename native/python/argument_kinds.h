@@ -10,7 +10,7 @@ class ArgumentKinds {
  public:
   explicit ArgumentKinds(CallKind& kind) : kind_(kind) {}
 
-  // With `is_exact`, an integer is hashed exactly, like an enum, and not bucketed like a size. Null means omitted.
+  // `value` is null for an omitted argument. Similar integers are of one kind, as suits sizes, unless `is_exact`.
   void add(PyObject* value, bool is_exact, int depth = 0);
 
  private:

@@ -7,7 +7,7 @@
 
 namespace kilnjit {
 
-// Thrown to retry a call with a new plan or overload chooser. See Plan.refine in kilnjit/_call/plan.py.
+// Thrown to retry a call. `description` is a new plan, or picks an overload. See Plan.refine in kilnjit/_call/plan.py.
 struct Refined {
   Ref description;
 };
@@ -15,7 +15,7 @@ struct Refined {
 struct Call {
   explicit Call(PythonPlan& called) : plan(called), arguments(called) {}
 
-  // `prepare` packs a vectorcall's arguments. A step is prepared once and run many times. Both may throw a Refusal.
+  // `prepare` packs a vectorcall's arguments, and `run` may then be called many times. Both may throw a Refusal.
   void prepare(PyObject* const* args, size_t count, PyObject* keyword_names);
   PyObject* run();
 

@@ -6,8 +6,8 @@
 
 namespace kilnjit {
 
-// Call these around a host function if `has_callbacks` is set. `place` is an address in the caller's stack frame.
-// end_host_call raises the exception of any callback that the function ran.
+// Call these around a host function once the process has created any callback (`has_callbacks`). `place` is an address
+// in the caller's stack frame. end_host_call raises the exception of any callback that the function ran.
 void begin_host_call(const void* place);
 void end_host_call(const void* place);
 

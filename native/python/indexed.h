@@ -7,7 +7,7 @@ namespace kilnjit {
 
 struct Indexed {
   PyObject header;
-  PyObject* answers;  // A dict from key to (key, result). The key is repeated so that its types can be compared.
+  PyObject* answers;  // A dict from key to (key, result). The stored key tells apart equal keys, like 1 and True.
 };
 
 extern PyTypeObject indexed_type;

@@ -9,16 +9,16 @@ namespace kilnjit {
 // Binds a call and returns the step. `callable` owns `plan`. The other parameters are as in a vectorcall.
 PyObject* make_step(PyObject* callable, PythonPlan& plan, PyObject* const* args, size_t count, PyObject* keyword_names);
 
-// Makes the step repeat an operator's copying and zeroing at each run.
+// Makes each run of the step do a kj.op's extra work: copying arrays to and from contiguous buffers, and zeroing.
 void add_staging(PyObject* step, Staging staging);
 
-// Tells a step which variant of an operator it calls. `rules` is a Variant of kilnjit/_op/rules.py.
+// Tells a step which variant of a kj.op it calls. `rules` is a Variant of kilnjit/_op/rules.py.
 void set_variant(PyObject* step, PyObject* rules);
 
-// Makes a step refuse an array that has moved, unless the distance is a multiple of `bytes`.
+// Makes a step refuse an array whose address has changed since bind(), unless by a multiple of `bytes`.
 void keep_alignment(PyObject* step, uintptr_t bytes);
 
-// Returns a step for an operator call whose arrays are empty. The step calls nothing, and only returns the outputs.
+// Returns a step for a kj.op call whose arrays are empty. The step calls nothing, and only returns the outputs.
 PyObject* make_idle_step(Staging staging);
 
 // Returns the step's call. Raises an error if `step` is not a step, or makes no call.

@@ -7,8 +7,8 @@
 namespace kilnjit {
 namespace {
 
-// Says whether an array of this type can change address. A held buffer or DLPack capsule fixes the address, and a CuPy
-// array never moves. ctypes is the exception: it can resize an object even while the object's buffer is held.
+// Says whether this sort of array can change address. A CuPy array never moves. Nor does an array while kilnjit holds
+// its Py_buffer or DLPack capsule, except for a ctypes object, which can be resized even then.
 bool can_move(Exporter exporter) {
   using enum Exporter;
   return exporter == torch || exporter == numpy || exporter == ctypes || exporter == unusual;

@@ -42,7 +42,7 @@ class Symbol:
 
     @property
     def address(self) -> int:
-        """Return the device address. This raises an error if several variants each have a copy of the variable."""
+        """Return the device address. Raise an error if the library's binaries have separate copies of the variable."""
         return self._access(Access.EXPOSES, lambda: self._address)
 
     def read(self) -> bytes:

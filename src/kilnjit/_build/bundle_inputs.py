@@ -62,7 +62,7 @@ def user_headers(recipe: Recipe, artifact: Artifact, settings: Settings) -> dict
 
 
 def sought_names(artifact: Artifact) -> list[str]:
-    """Return the header names that the build searched for. A missing folder is listed in place of its headers."""
+    """Return the header names that the build searched for. A name like `sys/x.h` may appear as just `sys`."""
     paths = (path for path, state in artifact.inputs.items() if state == file_state.ABSENT)
     return [path.removeprefix(_FIRST_FOLDER) for path in paths if path.startswith(_FIRST_FOLDER)]
 
@@ -76,7 +76,7 @@ def flags_in_variables(settings: Settings) -> dict[str, list[str]]:
 
 
 def shipped(headers: Mapping[str, str], links: Mapping[str, str]) -> dict[str, str]:
-    """Return the headers that were deployed to this machine. Headers in a missing folder cannot have been edited."""
+    """Return the headers that were deployed to this machine. Only those can have been edited here."""
     present_links = {link for link, folder in links.items() if os.path.isdir(folder)}
     return {
         path: state
@@ -88,7 +88,7 @@ def shipped(headers: Mapping[str, str], links: Mapping[str, str]) -> dict[str, s
 def replacement_for_unshipped(
     headers: Mapping[str, str], shipped_headers: Mapping[str, str], links: Mapping[str, str]
 ) -> str:
-    """Return a local file with the name of an unshipped header but different content, or "". A build would read it."""
+    """Return a local file that a build would read in place of an unshipped header, and that differs from it, or ""."""
     folders = {link: folder for link, folder in links.items() if os.path.isdir(folder)}
     for path, state in headers.items():
         if path in shipped_headers or not file_state.is_content(state):
@@ -104,7 +104,7 @@ def replacement_for_unshipped(
 
 
 def environment_affects_builds(settings: Settings) -> bool:
-    """Say whether `environment_change` needs calling. If not, the caller can skip reading its `system` argument."""
+    """Say whether `environment_change` needs calling. If not, the caller need not read the bundle's `system` blob."""
     return bool(settings.header_path or settings.get("LIBRARY_PATH") or flags_in_variables(settings))
 
 

@@ -48,7 +48,7 @@ def _members(recipes: Iterable[Recipe], tuned: Iterable[Choice], settings: Setti
     yield bundle.HEAD, _json_bytes({"format": bundle.FORMAT})
     for recipe in sorted(recipes, key=lambda recipe: (bundle.folder_of(recipe), recipe.target, recipe.roots)):
         yield from _members_for_recipe(recipe, settings)
-    # A later choice replaces an earlier one that has the same key and headers.
+    # A later tuning choice replaces an earlier one that has the same key and headers.
     latest_choices = {choice.key + choice.headers: choice for choice in tuned}
     for _, choice in sorted(latest_choices.items()):
         yield f"choices/{choice.key}/{choice.headers}.json", _json_bytes(choice_format.to_json(choice))
@@ -91,7 +91,7 @@ def _probed_by_absolute_path(
     texts += [include_scan.content(resolve(path, links)) for path in headers if file_state.is_content(headers[path])]
     names = {name for text in texts for name, _ in include_scan.included_names(text) if name.startswith("/")}
     absent = [path for path, state in artifact.inputs.items() if state == file_state.ABSENT and path.startswith("/")]
-    # A missing folder is recorded only once, so count every path inside it as missing.
+    # `inputs` lists a missing folder instead of the paths inside it, so count each such path as missing.
     return {name: file_state.ABSENT for name in names if any(f"{name}/".startswith(f"{path}/") for path in absent)}
 
 

@@ -38,8 +38,6 @@ Files = Mapping[str, bytes]
 
 
 class RemoteJob(NamedTuple):
-    """What a worker is asked to build."""
-
     recipes: tuple[Recipe, ...]  # Variants of one source. Their folders are relative to the tree.
     tree_name: str
     identity: dict[str, str]  # The worker's toolchain must have this identity.
@@ -106,7 +104,7 @@ class Dispatcher:
         self._trees_by_name: dict[str, _Tree] = {}
 
     def build(self, recipes: Sequence[Recipe], settings: Settings) -> list[Recipe]:
-        """Build these variants on a worker, and return the recipes now cached. The caller must build the rest."""
+        """Build variants of one source on a worker. Return those that are now cached. The caller builds the rest."""
         store = Store(settings)
         first = recipes[0]
         tree = self._tree_for(first, settings)
@@ -251,7 +249,7 @@ def _with_framework(identity: dict[str, str], recipe: Recipe) -> dict[str, str]:
 def _build_one(recipe: Recipe, store: Store) -> RemoteResult | None:
     try:
         artifact = obtain_unconditionally(recipe, store.settings)
-    except Error:  # The client then rebuilds locally, so that the error shows the user's own paths.
+    except Error:  # The sending machine then builds it too, so that the error shows the user's own paths.
         return None
     if artifact.why_uncacheable:
         return None

@@ -46,7 +46,7 @@ class ObservedInputs:
         self._read = observation.read | {*recipe.files, *sources}
         only_found = observation.found - self._read - tools - observation.listed
         only_found = self._without_toolchain_files(only_found, toolchain)
-        # A header skipped by `#pragma once` is an alias of a file that was read, so track the alias's content too.
+        # `#pragma once` skips a header that was already read under another path. Track the skipped path's content too.
         self._read |= self._same_files(only_found, self._read)
         folders = {path for path in only_found if os.path.isdir(self._real(path))}
         self._present = only_found - folders - self._read
@@ -79,7 +79,7 @@ class ObservedInputs:
                 self.edited_source = path
 
     def trusted_stamps(self, paths: Iterable[str]) -> bytes:
-        """Return the stamps to store with a cache entry that has these inputs."""
+        """Return the stamps to store in a cache entry. A file so new that its stamp may miss an edit is UNTRUSTED."""
         return b"".join(self._trusted_stamps.get(path, file_state.UNTRUSTED) for path in paths)
 
     def is_reliable(self, start: int) -> bool:
@@ -87,7 +87,7 @@ class ObservedInputs:
         return not (self.blind_spot or self.changed_since(start, {}))
 
     def why_timed(self, settings: Settings, earlier_stages: Iterable[Mapping[str, str]] = ()) -> str:
-        """Return a message if the build uses __DATE__ or the like, else "". `earlier_stages` holds further inputs."""
+        """Return a message if this compile or `earlier_stages` of the build use __DATE__ or the like, else ""."""
         header_path = settings.header_path
         states = {path: state for inputs in (self.state, *earlier_stages) for path, state in inputs.items()}
         headers = {
@@ -127,7 +127,7 @@ class ObservedInputs:
         return {path for path, identity in zip(paths, identities, strict=True) if identity in known}
 
     def _without_toolchain_files(self, paths: Set[str], toolchain: Toolchain[Any]) -> set[str]:
-        """Drop the toolchain's programs from `paths`. The cache key covers their content, so they may be moved."""
+        """Drop the toolchain's programs. The cache key covers their content, and moving them must not force a build."""
         absolute_paths = {path for path in paths if path[0] == "/"}
         return set(paths) - self._same_files(absolute_paths, toolchain.files)
 

@@ -14,7 +14,7 @@ FORMAT = 5
 MANIFEST = "manifest.json"
 PTX = "kernel.ptx"
 ATTACHMENT = "attachment"  # An optional large file, such as a precompiled header. It is never fsynced.
-# An entry's folder name is a digest of its inputs, plus a suffix such as "-1" if an unusable entry has that name.
+# An entry's folder name is a digest of its inputs, plus a suffix such as "-1" if an unusable entry is in the way.
 FOLDER_NAME = r"[0-9a-f]{16}(-\d)?"
 
 # A manifest is one JSON object. Its first line has a fixed length, and holds the checksum of the remaining lines.
@@ -106,7 +106,7 @@ def _link_with_checksum(source: str, destination: str) -> str:
 
 
 def _checksum(name: str, data: Any) -> str:
-    """Return a file's checksum. Attachments use a fast CRC, as a digest would take a fifth of the build's time."""
+    """Return a file's checksum. A large attachment's digest would take a fifth of a build's time, so it gets a CRC."""
     if name != ATTACHMENT:
         return digest(data)
     import zlib
@@ -143,7 +143,6 @@ def write(folder: str, artifact: Artifact, info: EntryInfo, attachment: str = ""
 
 
 def _encode_manifest(info: EntryInfo) -> bytes:
-    """Return the content of `manifest.json`, with one field on each line."""
     fields = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in info._asdict().items())
     text = "{\n" + ",\n".join(fields) + "\n}"
     return _with_checksum(text.encode() + _TAIL)

@@ -56,8 +56,6 @@ class Address(int):
 
 
 class CallbackParameter:
-    """A parameter or a field that takes callbacks."""
-
     def __init__(self, layout: Layout, entry_kind: EntryKind) -> None:
         """`layout` describes the function pointer's type."""
         if layout.shape != "function":
@@ -80,7 +78,7 @@ class CallbackParameter:
 
 
 def parameter_at(place: object, layout: Layout, entry_kind: EntryKind) -> CallbackParameter:
-    """Return the parameter whose key is `place`. It is never freed, because C++ may still hold its callbacks."""
+    """Return the object for the parameter or field `place`. It is never freed, as C++ may still hold its callbacks."""
     key = (place, layout.members, entry_kind)
     return _parameters.get(key) or _parameters.setdefault(key, CallbackParameter(layout, entry_kind))
 
@@ -109,7 +107,10 @@ class _CallbackType:
         _core.record_calls()
 
     def _make_stubs(self) -> stubs.Stubs | None:
-        """Return stubs that pass their own address in the first unused argument register, or None if all are used."""
+        """Return machine-code stubs, one for each callback, or None if the function type has no spare register.
+
+        A stub puts its own address in an unused argument register, so that `_call` knows which callback was called.
+        """
         machine = os.uname().machine
         processor = stubs.PROCESSORS.get(machine)
         if processor is None:
@@ -213,7 +214,7 @@ _has_any_failed = False  # Fast path: until some callback has raised, skip `_cor
 
 
 def _report(error: BaseException, passing_thread: int) -> None:
-    """Make the host function call that ran the callback raise `error`. Without one, use `threading.excepthook`."""
+    """Make the kilnjit call that ran the callback raise `error`. With no such call, use `threading.excepthook`."""
     global _has_any_failed
     _has_any_failed = True
     message = "".join(traceback.format_exception_only(error)).strip()

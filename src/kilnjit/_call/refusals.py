@@ -1,4 +1,4 @@
-"""Writes the error message for an argument that the call core refused.
+"""Writes the error message for an argument that was refused by the core, the C++ that checks and packs arguments.
 
 The core reports a *reason*, which is a short word such as "dtype", and a *detail*, whose meaning depends on the reason.
 """
@@ -32,12 +32,12 @@ _MAX_SHOWN_BITS = 256  # For an integer with more bits, messages show the bit co
 def argument_error(callee: Signature | str | None, reason: str, index: int, value: Any, detail: Any) -> BaseException:
     """Return the error for a refusal.
 
-    `callee` is the function's signature. For kilnjit's own functions, whose array argument is always `x`, it is a
-    string that names the function. It is None if the refused array belongs to an operator's bound call but is not
-    passed to the C++ function. `index` is the argument's position, or negative if the whole call was refused.
+    `callee` is the C++ function's signature, or the name of a kilnjit function whose array argument is `x`. `callee`
+    is None for an array that was given to a `kj.op`'s `bind()`, but that the C++ function does not itself receive.
+    `index` is the argument's position, or negative if the whole call was refused.
     """
     if reason == "unfit" and not isinstance(detail, UnfitError):
-        return detail  # type: ignore[no-any-return]  # Not the value's fault, so raise it unchanged.
+        return detail  # type: ignore[no-any-return]  # An exception that is not the value's fault. Pass it on.
     if callee is None:
         return ArgumentError(f"an array of an operator's step {about_array(reason, value, detail)}")
     about_value = ""
@@ -275,7 +275,6 @@ def _about_dtype(type: Type, value: Any, found: str) -> str:
 
 
 def _integer_range(type: Type) -> tuple[int, int]:
-    """Return the lowest and the highest value of an integer type."""
     if type.dtype == "bool":
         return 0, 1
     bits = 8 * type.size

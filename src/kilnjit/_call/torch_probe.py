@@ -24,7 +24,7 @@ class KnownTensor(NamedTuple):
 class TorchProbe(NamedTuple):
     exchange_api: object  # The capsule with torch's table of DLPack functions.
     plain: KnownTensor
-    # If the fields below are unset, the core reads only a tensor's storage directly, and calls torch for the rest.
+    # If the fields below are unset, kilnjit's C++ reads only a tensor's storage directly, and asks torch for the rest.
     other: KnownTensor | None = None
     usual_keys: int = 0  # The dispatch keys that are on in a new thread.
     key_guard: object = None  # A context manager that turns `guarded_key` on.
@@ -36,7 +36,7 @@ _probes: list[TorchProbe] = []
 
 
 def probe() -> TorchProbe | None:
-    """Return the samples, or None before torch 2.10, which lacks the DLPack C API. The core then uses Python calls."""
+    """Return the samples. Before torch 2.10 added the DLPack C API, return None: tensors are then read via Python."""
     torch = sys.modules["torch"]
     if not _probes and hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         # Use a new thread, because the calling thread may be under a trace or in inference mode.
@@ -79,7 +79,7 @@ def _add_storage_probe(torch: Any) -> None:
 
 
 def _known(tensor: Any, address: int) -> KnownTensor:
-    """`address` is the storage's data pointer. Reading it here would make a copy-on-write storage copy itself."""
+    """The caller supplies the data pointer, `address`, as asking a copy-on-write storage for it triggers the copy."""
     storage = tensor.untyped_storage()
     return KnownTensor(
         tensor=tensor,

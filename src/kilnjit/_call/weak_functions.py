@@ -62,7 +62,6 @@ class _Box:
 
 
 def _refer_to_owner(owner: object, on_death: Callable[[Any], None]) -> Callable[[], object | None]:
-    """Return a weak reference to a bound method's object."""
     try:
         return weakref.ref(owner, on_death)
     except TypeError:

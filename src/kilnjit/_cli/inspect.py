@@ -68,7 +68,7 @@ def inspect(
 def _named_entries(program: Program, names: list[str]) -> Iterator[tuple[str, bool]]:
     """Yield each name, and whether it is a kernel.
 
-    In a language that has kernels, a name counts as a kernel unless the scan finds that it is a host function.
+    In a language that has kernels, a name counts as a kernel unless the source's text declares it as a host function.
     """
     (text,) = program.sources.read()
     for name in names:

@@ -1,11 +1,11 @@
 """Finds the declarations that may belong to a requested function. `confirmation.py` has the compiler test them.
 
-The test repeats a declaration in the glue, at the end of the source, and proves that its scope, name and types match
-the function. The test cannot prove that the original declaration was compiled, since an #if may have skipped it. So a
-declaration is suggested only in one of two cases:
+The test repeats a declaration in the *glue*, the code that kilnjit appends to the source. It proves that the scope,
+name and types match the function. It cannot prove that the original declaration was compiled, since an #if may have
+skipped the original. So a declaration is suggested only in one of two cases:
 
 - The declaration is *sure*: no #if can skip it, and no macro or #include can move it to another scope.
-- The scan certainly found every declaration of that name. One of the suggestions is then the real declaration, so
+- The text scan cannot have missed a declaration of that name. One of the suggestions is then the real one, so
   anything on which they all agree is right.
 """
 
@@ -46,7 +46,7 @@ class Suggestion(NamedTuple):
 
 class Search:
     def __init__(self, texts: Sequence[bytes], nearest: Sequence[bytes], is_preprocessed: bool = False) -> None:
-        """Names used in default arguments are looked up only in `nearest`, the files closest to the source."""
+        """Names used in default arguments are looked up only in `nearest`: the source and its nearest includes."""
         self._texts = list(dict.fromkeys(texts))
         self._nearest = nearest
         self._is_preprocessed = is_preprocessed
@@ -78,7 +78,7 @@ class Search:
         if not sure.issuperset(found) and self._may_be_hidden(word, texts):
             found = [each for each in found if each in sure]
         suggestions = [self._suggestion(each, each in sure, is_only_overload=overload is None) for each in found]
-        # A prototype under an #if that cannot be repeated may never be compiled. Drop it if there is a definition.
+        # If the glue cannot repeat the #if around a prototype, the compiler may have skipped it. Prefer a definition.
         pairs = list(zip(found, suggestions, strict=True))
         kept = [item for each, item in pairs if item.is_definition or self._conditions(each) is not None]
         if len(kept) < len(suggestions) and any(item.is_definition for item in kept):
@@ -191,7 +191,6 @@ def _words_of(text: bytes) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=32)
 def _declarations_by_word(text: bytes) -> dict[str, list[Declaration]]:
-    """Return a file's functions by their unqualified names."""
     found = collections.defaultdict(list)
     for declaration in scan.declarations(text):
         found[declaration.name.rpartition("::")[2]].append(declaration)

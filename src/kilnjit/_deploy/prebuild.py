@@ -63,7 +63,7 @@ def prebuild(
     outcomes = scheduler.run(work, jobs, executor)
     if output:
         bundle_writer.write(output, recipes, tuned, settings)
-    # A variant built in a batch looks like a cache hit to its own job, so count it as built here.
+    # If one compile built several variants, their jobs then saw cache hits. Count those variants as built.
     built = sum(built_in_batch or not was_cached for was_cached, built_in_batch in outcomes)
     return Prebuilt(built=built, cached=len(outcomes) - built, choices=len(tuned), seconds=time.monotonic() - start)
 

@@ -20,7 +20,7 @@ class RayExecutor(Executor):
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise ToolchainError(f"no Ray cluster answers at {address}: {error}") from None
         self._ray = ray
-        # The scheduler reads `_max_workers`, which is the standard library's name for the size of a pool.
+        # kilnjit's build scheduler reads `_max_workers`, which is the standard library's name for the size of a pool.
         self._max_workers = max(1, int(ray.cluster_resources().get("CPU", 1)))
         self._run = ray.remote(max_retries=0)(_run)  # Ray need not retry, since `distributed.Dispatcher` does.
 

@@ -1,4 +1,4 @@
-"""Matches a call's arguments to an operator's parameters, when the inputs are JAX arrays."""
+"""Matches a call's arguments to the parameters of a `kj.op`, when the inputs are JAX arrays."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class JaxCall(NamedTuple):
         given = [*operands, *(None for _ in self.family.roles.spec.outputs)]
         if not self.family.rules.aligned_arrays:
             return given
-        # Describe the outputs explicitly, since XLA guarantees less alignment for them than other frameworks do.
+        # An output left as None is assumed to be better aligned than XLA guarantees, so give each output an Operand.
         return [Operand(operand.shape) for operand in self.family.bind_shapes(given, self.integers).operands]
 
     def scope(self) -> Scope:

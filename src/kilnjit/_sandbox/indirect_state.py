@@ -71,7 +71,7 @@ def follow_addresses(staged: StagedCall) -> tuple[Pointer, ...]:
 
 
 def add_host_variables(staged: StagedCall) -> None:
-    """Add a region for each variable that a host function may use, with its offset in the library as the `symbol`."""
+    """Add a region for each variable that a host function may use. `Region.symbol` is the variable's library offset."""
     recipe, artifact, entry = staged.origin
     if staged.manifest.launch or not has_variables(artifact):
         return
@@ -100,7 +100,7 @@ def add_host_variables(staged: StagedCall) -> None:
         add(variable, "host", _address_of(variable, [item for item in instances if item.meaning == own.meaning]))
 
     if image.device_variables:
-        with staged.callable._mirror.around(is_direct=False):  # Entering syncs the copies of the library's variables.
+        with staged.callable._mirror.around(is_direct=False):  # Entering updates each copy of a device variable.
             names = {use.variable for use in state.sharing.uses_of_function(own, entry)}
         for variable in image.device_variables:
             look_up = functools.partial(own.library.device_variable, int(variable.node))

@@ -51,7 +51,7 @@ def warn_once(topic: object, message: str) -> None:
 
 
 def hide_frames(error: BaseException) -> None:
-    """Remove the traceback from a kilnjit error, whose message is explanation enough, unless KILNJIT_LOG is debug."""
+    """Unless KILNJIT_LOG is debug, remove the traceback from a kilnjit error. The message is explanation enough."""
     if not isinstance(error, Error) or environment.get("KILNJIT_LOG").lower() == "debug":
         return
     error.__traceback__ = None

@@ -35,7 +35,6 @@ class TuningRules(NamedTuple):
 
     @property
     def function(self) -> Callable[..., Any] | None:
-        """Return the reference if it is a Python function."""
         return self.reference if callable(self.reference) else None
 
 
@@ -69,7 +68,7 @@ class TunableCall(abc.ABC):
     is_runnable = True
     may_drop_strides = False  # A strided input may be replaced by a contiguous one.
     label = "this call"
-    fixed_in_place: Collection[str] = ()  # Arrays that must keep their alignment, because a condition tests it.
+    fixed_in_place: Collection[str] = ()  # Arrays that must keep their alignment, because `where=` tests it.
     output_names: Sequence[str] = ()  # The outputs that a Python reference must return.
 
     def __init__(self, candidates: list[Candidate], device: Device) -> None:
@@ -96,7 +95,7 @@ class TunableCall(abc.ABC):
 
     @abc.abstractmethod
     def extremes(self) -> tuple[TunableCall, TunableCall]:
-        """Return synthetic calls with the smallest and largest sizes of this wide kind, and with other real numbers."""
+        """Return two synthetic calls, with this wide kind's smallest and largest sizes. Both vary the real numbers."""
 
     def other_kinds(self) -> Iterator[tuple[TunableCall, bool]]:
         """Yield (synthetic call, is_likely) for each kind of call that the program may make next."""

@@ -1,7 +1,7 @@
 """Generates sizes and real numbers for the synthetic calls that tuning tests candidates on.
 
-Similar calls form a *kind* (native/core/call_kind.h). A size's *bucket* is the size rounded up to a power of two. Two
-sizes are of one kind if they have the same bucket and the same number of trailing zero bits.
+A *kind* is a group of calls that tuning treats alike (native/core/call_kind.h). Two sizes are of one kind if they have
+the same number of trailing zero bits and the same *bucket*, which is the size rounded up to a power of two.
 """
 
 from __future__ import annotations
@@ -15,12 +15,12 @@ from kilnjit._cpp import templates
 
 EXACT_UP_TO = 16  # Each size up to 16 is a separate kind.
 ALIGNMENT = 16  # All addresses with at least this alignment are of one kind.
-REALS = (0.0, 1.0, 0.7, 2.5, -1.5)  # One value from each kind of real number.
+REALS = (0.0, 1.0, 0.7, 2.5, -1.5)  # One value of each kind: zero, one, a fraction, above one, and negative.
 _ODD_FACTORS = 3 * 5 * 7
 
 
 def is_exact(cpp_type: str) -> bool:
-    """Say whether each value of this C++ type is a separate kind, as for an enum. Integers and pointers are grouped."""
+    """Say whether each value of this C++ type is a separate kind, as for an enum but not an integer or a pointer."""
     return not templates.is_integer_type(cpp_type) and "*" not in cpp_type
 
 

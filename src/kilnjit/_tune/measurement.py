@@ -31,7 +31,7 @@ from kilnjit.errors import ArgumentError, CaptureError, LaunchError, LoadError
 _PROGRAM = "kilnjit._sandbox.comparison.child"
 _IDLE_SECONDS = 3  # Keep the sandbox alive: comparisons come in bursts, and start-up takes far longer than comparing.
 _BATCH_SIZE = 32
-_SETUP_SECONDS = 600  # SIGALRM limits each run. This outer limit catches code that blocks the signal.
+_SETUP_SECONDS = 600  # Added to a request's time limit, a backstop for code that blocks the SIGALRM of each run.
 
 
 class Comparison(NamedTuple):
@@ -55,7 +55,7 @@ class Measurement:
         self.inputs = Inputs(spool, rules.as_given)
         self._surveyed: Candidate | None = None
         self._expected: dict[TunableCall, Expected] = {}
-        self._made: dict[int, object] = {}  # See `python_reference.random_like`.
+        self._made: dict[int, object] = {}  # Random replacements for the call's arrays, by the original's address.
         self._usual_seconds = 0.0
 
     @functools.cached_property
@@ -68,7 +68,7 @@ class Measurement:
         return not (self._rules.function or self.survey.has_addresses)
 
     def own_data(self, reference: Candidate) -> InputData:
-        """Return the real call's data, or random data if it has none. Call this before reading `survey`."""
+        """Return the real call's data, or random data if the call has only shapes. Call this before using `survey`."""
         self._surveyed = reference
         return InputData() if self._call.has_data else InputData(Style.SIGNED, limit=self._integer_limit)
 
@@ -96,7 +96,7 @@ class Measurement:
         is_timed: bool = False,
         has_one_poison: bool = False,
     ) -> Comparison:
-        """Compare candidates with the reference. With a Python reference, `reference` can be any valid candidate."""
+        """Compare candidates with `reference`. If a Python function defines the outputs, pass any valid candidate."""
         rules = self._rules
         timeout = rules.timeout
         if data.style != Style.REAL and (self._usual_seconds or data.limit is not None):
@@ -153,13 +153,13 @@ class Measurement:
 
     @functools.cached_property
     def _probes_for_function(self) -> list[TunableCall]:
-        """Return the probes for a Python reference. It needs real arrays, so the sizes stay and only floats change."""
+        """Return the probes for a Python reference. As it needs actual arrays, they keep the sizes and vary floats."""
         for name in self._rules.as_given:
             if array := describe(self._call.given_array(name)):
                 self._made[array.address] = None
         try:
             random = python_reference.with_random_floats(self._call, self._made)
-        except ArgumentError:  # One of the operator's conditions requires the real call's strides.
+        except ArgumentError:  # A `where=` condition of the `kj.op` holds only for the real call's strides.
             return []
         if all(array is None for array in self._made.values()):
             return []
@@ -169,7 +169,7 @@ class Measurement:
 
     @functools.cached_property
     def _integer_limit(self) -> int | None:
-        """Return the largest bound on random integers with which the reference works. The integers may be indices."""
+        """Return how large random integers can be before the reference fails, as it may use them as indices."""
         limits, reference = self.survey.integer_limits, self._surveyed
         assert reference is not None
         for limit in limits:

@@ -8,7 +8,7 @@ from typing import Any
 
 _MAX_CANDIDATES_IN_ERROR = 10
 
-# Error text for a bound call or JAX program. Both are rerun on new data, so one inconclusive match is not enough.
+# `bind()` and JAX programs reuse a candidate on new data, so they raise this if it was checked only on trivial data.
 NEEDS_REAL_DATA = (
     "no candidate is known to be right for other elements than this call's, whose inputs are constant or whose"
     " outputs are all 0 or NaN. First make a call with real data."

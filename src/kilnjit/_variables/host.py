@@ -1,4 +1,4 @@
-"""Makes a library's host binaries share one copy of each variable, and rejects a function that would use another."""
+"""Makes a library's host binaries share one copy of each variable. Rejects a function that would use a second copy."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class HostVariables:
             constructors.run(instance.library.base, own_constructors)
 
     def use(self, instance: Instance, entry: EntryPoint) -> None:
-        """Record a function's first call. Raise LoadError if an earlier function uses another copy of a variable."""
+        """Record a function's first call. Raise LoadError if one called earlier used another copy of a variable."""
         loaded = self._loaded[instance]
         reached = loaded.image.reached_by(entry) | loaded.used_at_load
         function = conflicts.function_of(entry.name)
@@ -104,7 +104,7 @@ class HostVariables:
         self._kernel_users[variable, kernel].add(new)
 
     def _tls_holder_for(self, instance: Instance, image: HostImage) -> Instance | None:
-        """Find an instance to share thread-local variables with. They form one block, so all are shared or none."""
+        """Find an instance to share thread-local variables with. They form one block, so it is all or nothing."""
         layout = _thread_layout(image)
         if not (layout and image.is_shareable and repointing.thread_module(image, instance.library.base)):
             return None
@@ -128,7 +128,7 @@ def _own_constructors(instance: Instance, loaded: _HostBinary, homes: dict[int, 
     """Return the constructors that must still run: those of variables that no earlier binary defines.
 
     g++ merges all of a source's constructors into one function, so running that function also constructs the shared
-    variables again. Raise CannotRepoint unless a guard variable protects each of those from a second construction.
+    variables again. Raise CannotRepoint unless each shared variable has a guard that prevents a second construction.
     """
     image = loaded.image
     if not instance.is_unconstructed:

@@ -1,4 +1,4 @@
-"""Defines the Instance, which is one loaded copy of a binary."""
+"""Defines the Instance, which is one loaded copy of a binary. A *library* here is a `kilnjit.Library`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from kilnjit._model.artifact import Artifact, EntryPoint
     from kilnjit._model.recipe import Recipe
 
-_LOWEST_ADDRESS = 1 << 22  # No library is mapped below this.
+_LOWEST_ADDRESS = 1 << 22  # No binary is loaded below this address.
 
 
 class Instance:
@@ -23,15 +23,15 @@ class Instance:
         self.is_host_code = not recipe.is_device_code
         # For kernels that are launched from a copy embedded in a host binary: the instance of that host binary.
         self.within: Instance | None = None
-        self.meaning: object = None  # The `Options.meaning` that it was built with.
+        self.meaning: object = None  # The build options that can change what the source means (`Options.meaning`).
         self.used: dict[str, EntryPoint] = {}  # The host functions that have been called, by their symbols.
-        # True once a variable is written or shared with another instance. Other libraries may not reuse this one then.
+        # True once a variable is written or shared with another instance. Another library then cannot reuse `self`.
         self.is_altered = False
         self.is_unconstructed = False  # Loaded without running its constructors. See constructors.py.
         self.may_be_unloaded = False
         self.is_unloaded = False
         self.owner: Callable[[], object] = lambda: None  # A weak reference to its LibraryState.
-        self.siblings: list[Instance] = []  # The instances with variables in the same library, including this one.
+        self.siblings: list[Instance] = []  # The same library's instances that have variables, including this one.
 
     @property
     def library(self) -> LoadedLibrary:
@@ -44,7 +44,7 @@ class Instance:
         return cast("LoadedKernels", self.module)
 
     def note_integer(self, result: Any) -> Any:
-        """Return a function's integer result. If it could be a pointer into this instance, forbid unloading."""
+        """Return a call's `result` unchanged. If that integer may point into this instance, forbid unloading."""
         if result >= _LOWEST_ADDRESS and self.may_be_unloaded:
             self.may_be_unloaded = not _is_mapped(result)
         return result

@@ -1,7 +1,8 @@
-"""Keeps the copies of a device variable equal, where a library's binaries cannot share the variable at one address.
+"""Keeps the copies of a device variable equal, when a library's binaries cannot share the variable at one address.
 
-A `__constant__` variable cannot be moved out of its module. Nor can the device variables of a host binary, whose module
-the CUDA runtime loads. Such variables are copied around each host function call, and each access through a `Symbol`.
+Code cannot be redirected to another CUDA module's `__constant__` variable. In a host binary, no device variable can be
+redirected, because the CUDA runtime loads the module. So the copies are synchronised before and after each host
+function call, and each access through a `Symbol`.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ class Use(NamedTuple):
     user: User
     holder: Instance  # The instance whose copy is used.
     access: int
-    is_direct: bool  # True for a kernel launch or a CUDA graph. kilnjit cannot copy before or after those.
+    is_direct: bool  # True for a kernel launch or a CUDA graph. These run without the copies being synchronised.
     holds_addresses: bool = False
 
     @property

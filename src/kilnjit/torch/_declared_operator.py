@@ -62,7 +62,8 @@ class DeclaredOperator:
     def run_fake(self, *arguments: Any) -> Any:
         """Return the operator's results for fake tensors, whose sizes may be symbolic.
 
-        Only the real call checks `where=`. Checking it here would restrict the sizes that a compiled graph accepts.
+        Only the real call checks the Op's `where=` conditions. Checking them here would restrict the sizes that a
+        compiled graph accepts.
         """
         family, scope = self._bind(arguments)
         torch = sys.modules["torch"]
@@ -97,7 +98,7 @@ class DeclaredOperator:
 
 
 def _overloads(op: BaseOp) -> list[Roles]:
-    """Return the Roles of each overload. If a typedef hides a parameter's type, compile the function to learn it."""
+    """Match the Op to each C++ overload. If a typedef hides a parameter's type, compile the function to learn it."""
     overloads = op._fitting(op._scanned or op._candidates(-1))
     is_open_template = any(roles.prototype.is_template for roles in overloads) and not op._callee.given_arguments
     if is_open_template or not any(_has_unknown_type(op, roles) for roles in overloads):
@@ -174,7 +175,7 @@ def _scanned_type(text: str, roles: Roles) -> Type:
 
 
 def _output_facts(roles: Roles, program: Program) -> object:
-    """Return the data that determines the outputs' dtypes and shapes. Include the source only if it can affect them."""
+    """Return what determines the outputs' dtypes and shapes, for torch.compile's cache key."""
     spec, prototype = roles.spec, roles.prototype
     nodes = list(roles.nodes_behind(size for array in spec.arrays for size in array.dimensions))
     type_parameters = [name for name, item in roles.template_parameters.items() if item.is_type]
@@ -190,12 +191,12 @@ def _output_facts(roles: Roles, program: Program) -> object:
     uses_constant = any(node.operation == "constant" for node in nodes)
     has_fixed_dtypes = all(_has_fixed_dtype(roles, program, output.name) for output in spec.outputs)
     if _returned(roles) == "number" or uses_cpp or uses_constant or not (has_fixed_dtypes and prototype.is_certain):
-        facts.append(_compile_cache.source_digest(program))
+        facts.append(_compile_cache.source_digest(program))  # Only in these cases can the source affect the outputs.
     return facts
 
 
 def _has_fixed_dtype(roles: Roles, program: Program, output: str) -> bool:
-    """Say whether no header can change an output's dtype: it comes from `values=`, an input or a built-in type."""
+    """Say whether an output's dtype comes from `values=`, an input or a built-in type, so no header can change it."""
     position = roles.position_of(output)
     if output in roles.values or position is None:
         return True

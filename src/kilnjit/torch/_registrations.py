@@ -46,7 +46,6 @@ def namespaces(registrars: list[ElfSymbol]) -> set[str]:
 
 
 def operators() -> set[str]:
-    """Return the names of all operators in the process."""
     return {name.partition(".")[0] for name in sys.modules["torch"]._C._dispatch_get_all_op_names()}
 
 
@@ -61,7 +60,10 @@ def check_namespace_is_free(name: str, namespace: str) -> None:
 
 
 def kinds_in(name: str, binary: Binary) -> set[object]:
-    """Return a tag for each kind of irreversible registration that the extension may make, in torch or a dependency."""
+    """Return tags for what the extension may register permanently. Two builds that share a tag may clash.
+
+    A tag is one of _MARKS, or (name, folder) for a folder of linked libraries, which may have their own registries.
+    """
     with_torch = [mark for mark in _MARKS if mark in binary.artifact.binary]
     with_own_libraries = [(name, folder) for folder in binary.recipe.run_paths]
     return {*with_torch, *with_own_libraries}
@@ -80,9 +82,9 @@ def may_define(binary: Binary, operators: Iterable[str]) -> bool:
 
 
 def find_repeat(load: Callable[[], object]) -> str:
-    """Call `load` in a forked child. Return the error message if a duplicate registration aborts the child, or "".
+    """Call `load` in a forked child. If a duplicate registration aborts the child, return the error message.
 
-    Other failures are ignored, because they may be due to the child lacking its parent's threads and GPU.
+    Otherwise return "". Any other failure may be due only to the child lacking its parent's threads and GPU.
     """
     for line in forks.last_words(load, _TRIAL_SECONDS).splitlines():
         if re.search(_ABOUT_A_REPEAT, line):

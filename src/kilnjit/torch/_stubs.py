@@ -1,4 +1,4 @@
-"""Defines `cpp_jit`, which binds an empty Python function (a stub) to the C++ function of that name in its folder."""
+"""Defines `cpp_jit`, which binds an empty Python function (a stub) to its C++ namesake in the stub's folder."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def cpp_jit(
 ) -> Callable[[F], F]:
     """Decorate a stub. The first call builds all .cpp and .cu files under the stub's folder, and `extra_source_files`.
 
-    `build_directory` is where the build is cached. The module is named after the folder `depth` levels above the stub.
+    `build_directory` is where the build is cached. The built module is named after the folder `depth` levels up.
     """
     if callable(function_name):
         raise ArgumentError("cpp_jit needs its brackets: write @cpp_jit().")
@@ -60,7 +60,7 @@ def cpp_jit(
         roots=(absolute_path("build_directory", build_directory),) if build_directory else (),
     )
 
-    if folder in _builds and _builds[folder][0] != folder.stamps():  # Sources edited, and the stubs reloaded.
+    if folder in _builds and _builds[folder][0] != folder.stamps():  # The stubs are being reloaded after a C++ edit.
         del _builds[folder]
 
     def decorate(stub: F) -> F:
@@ -70,7 +70,6 @@ def cpp_jit(
 
 
 def _as_identifier(name: str) -> str:
-    """Make a valid C++ identifier: replace invalid characters by "_", and put "_" before a leading digit."""
     return re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.A)
 
 

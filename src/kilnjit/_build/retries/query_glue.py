@@ -50,7 +50,8 @@ def compile_query(
     def probe(compile: CompileUnit[T], failed: Set[str]) -> tuple[T, Elf | None]:
         return compile(head, question + stored_layout + initializers.probes(layout, failed))
 
-    # Try C++20 first: only it allows uninitialised fields in constant expressions. The source may not be valid C++20.
+    # Recompile with probes for the fields' initialisers. Try C++20 first, as earlier standards forbid uninitialised
+    # fields in constant expressions. Fall back to the user's standard, as the source may not be valid C++20.
     for attempt in filter(None, (as_cpp20, compile)):
         probed = None
         with ignoring_errors():

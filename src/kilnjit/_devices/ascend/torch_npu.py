@@ -30,7 +30,7 @@ def on_device(device: int) -> Iterator[int]:
     previous = npu.current_device()
     npu.set_device(previous if device < 0 else device)  # A new thread has no context until this is called.
     try:
-        # torch_npu queues work on a host thread. Reading `npu_stream` drains the queue, so our launch cannot overtake.
+        # torch_npu queues its launches on a host thread. Reading `npu_stream` flushes them, so they precede our launch.
         yield npu.current_stream().npu_stream
     finally:
         if device not in (-1, previous):

@@ -25,7 +25,7 @@ class Opened(NamedTuple):
 
 
 class LoadedLibrary:
-    """A loaded shared library. It is not unloaded on deletion, as its functions, threads and exit handlers may run."""
+    """A loaded shared library. Deleting this object does not unload the library, whose code may still be called."""
 
     def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
         self.handle = open_library(artifact, recipe).handle
@@ -36,7 +36,10 @@ class LoadedLibrary:
         return _core.library_base(self.handle)
 
     def device_variable(self, offset: int) -> tuple[int, int] | None:
-        """Return a device variable's (address, size) in the current context, given its host placeholder's offset."""
+        """Return a device variable's (address, size) in the current context, or None. A plain host library has none.
+
+        `offset` is the position in the library of the host variable that the compiler emits as a placeholder.
+        """
         return None
 
     def unload(self) -> None:
@@ -45,7 +48,7 @@ class LoadedLibrary:
         _ctypes.dlclose(self.handle)
 
     def find_thunk(self, symbol: str) -> int:
-        """Return the address of a generated call wrapper (thunk), read from the pointer variable `symbol`, or 0."""
+        """Return the address of a generated call wrapper (thunk), read from the variable `symbol`. 0 if not found."""
         return _core.read_pointer(self.handle, symbol)
 
     def status_error(self, signature: Signature, status: int) -> LaunchError:
@@ -110,7 +113,7 @@ def _open(artifact: Artifact, recipe: Recipe, prefer_file: bool) -> Opened:
 def _from_file(artifact: Artifact) -> Opened:
     if artifact.path is None:
         raise OSError("it is not in the cache")
-    if _core.loaded_library(os.fsencode(artifact.path)):  # dlopen matches by inode, so a new name would not help.
+    if _core.loaded_library(os.fsencode(artifact.path)):  # dlopen knows this inode under any spelling of the path.
         raise OSError("its file is loaded already, and a second load would share that one's variables")
     with open(artifact.path, "rb") as file:
         if file.read() != artifact.binary:

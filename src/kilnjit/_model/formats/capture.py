@@ -20,7 +20,7 @@ TRITON_MANIFEST_NAME = "kernel_info.json"  # A capture made by Triton-Ascend has
 # Device allocators guarantee this alignment. A replay preserves each address modulo ALIGNMENT.
 ALIGNMENT = 256
 
-# Maps (platform, is a kernel) to the stored `Manifest.target`. In all other cases, `target` is the platform's name.
+# Maps (platform, is a kernel) to the stored `Manifest.target`. For a pair not listed, `target` is the platform's name.
 _TARGET_SPELLINGS = {("cuda", True): "kernel", ("cuda", False): "cuda_host", ("ascend", False): "npu_host"}
 _ARGUMENT_ALIGNMENTS = (1, 2, 4, 8, 16, 32, 64, 128)
 
@@ -28,7 +28,7 @@ Extent = tuple[int, int, int]
 
 
 class Blob(NamedTuple):
-    """A binary file in the capture's folder."""
+    """A file of raw bytes in the capture's folder."""
 
     file: str
     size: int
@@ -113,8 +113,8 @@ class TensorMap(NamedTuple):
 class Argument(NamedTuple):
     name: str
     type: str
-    # "value", "address", "tensor_map", "stream" or "ffts". An "address" argument has an address in its first
-    # 8 bytes. An "ffts" argument is supplied by the NPU.
+    # "value", "address", "tensor_map", "stream" or "ffts". For an "address", the first 8 bytes of `packed` are a
+    # pointer. The value of an "ffts" argument is supplied by the Ascend NPU on which the call is replayed.
     kind: str
     packed: str  # The bytes that C++ receives, in hex.
     align: int = 1
@@ -123,9 +123,9 @@ class Argument(NamedTuple):
     map: TensorMap | None = None
     shown: str = ""  # The value as `kilnjit inspect` shows it.
     integer: int | None = None  # The value of an integer argument.
-    # A struct's address, tensor map and stream fields. A replay writes each over the struct at the field's `place`.
+    # For a struct: the fields that hold an address, tensor map or stream. A replay patches each into `packed`.
     fields: tuple[Argument, ...] = ()
-    place: int = 0
+    place: int = 0  # For a field: its byte offset in the struct.
 
 
 class Launch(NamedTuple):
@@ -178,7 +178,7 @@ class Manifest(NamedTuple):
     regions: tuple[Region, ...]
     views: tuple[View, ...]
     launch: Launch | None = None
-    # The recipe's folders are relative to the capture's SOURCES folder, where the source texts are stored too.
+    # How to rebuild the binary. The recipe's folders are relative to the SOURCES folder, which holds the source texts.
     recipe: StoredRecipe | None = None
     sources: tuple[str, ...] = ()
     # Subfolders of SOURCES that contain copies of the libraries from the recipe's run paths.

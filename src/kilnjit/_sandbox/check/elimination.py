@@ -1,6 +1,6 @@
-"""Finds which array caused a GPU fault. Such a fault has no address, and the process cannot use the GPU afterwards.
+"""Finds which array caused a GPU fault. The driver reports no address, and the process then loses the GPU.
 
-First, replace all guard pages with poisoned memory, so that the call finishes and its stray writes are visible. Stray
+First, replace all guard pages with *poison*, a known byte pattern, so the call finishes and stray writes show. Stray
 reads leave no trace, so next restore the guards one at a time, until one makes the call fault again.
 """
 
@@ -63,7 +63,7 @@ def _restore_guards(
         runner.arena.blocks[region].unpad(side)
         if runner.run(setting).ending.fault:
             return [runner.wording.outside(region, side, has_written_far, how_far=how_far)]
-    # No guard faulted. The remaining cause is a write to a const array that leaves the values unchanged.
+    # No guard faulted, so the call must have rewritten a const array with the same values. Write-protect each in turn.
     for region in filter(runner.arena.is_const, runner.arena.blocks):
         if runner.run(setting._replace(protects_below=region + 1)).ending.fault:
             return [runner.wording.const_written(runner.arena.views(region)[0], None)]

@@ -56,7 +56,7 @@ class InitialBytes:
         return self._address + (self.offset + chunk * CHUNK_BYTES if self.is_file else 0)
 
     def map_over(self, address: int, size: int) -> bool:
-        """Map the contents at `address`. Return False if the file offset does not equal `address % PAGESIZE`."""
+        """Map the contents at `address`. Fail, returning False, if their file offset is not `address % PAGESIZE`."""
         lead = address % mmap.PAGESIZE
         if self.is_file:
             if self.offset == lead:
@@ -76,7 +76,7 @@ class AllocationPool:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._owner = _devices.get(device.platform).open_device(device.index)  # Never released, unlike `device`.
+        self._owner = _devices.get(device.platform).open_device(device.index)  # Its allocations outlive `device`.
         self._kept: dict[tuple[str, int], list[int]] = collections.defaultdict(list)
         self._kept_bytes = 0
         self._used: collections.Counter[tuple[str, int]] = collections.Counter()

@@ -131,7 +131,6 @@ def _initializer(item: object) -> str:
 
 
 def _byte_string(data: bytes) -> str:
-    """Return a C++ expression for a std::string that holds these bytes."""
     octal_escapes = "".join(f"\\{byte:03o}" for byte in data)
     return f'std::string("{octal_escapes}", {len(data)})'
 

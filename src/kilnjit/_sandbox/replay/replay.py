@@ -79,7 +79,6 @@ def replay(
 
 
 def check_numbers(**numbers: object) -> None:
-    """Raise an ArgumentError unless each value is None or a finite number that is not negative."""
     for name, value in numbers.items():
         if value is None:
             continue

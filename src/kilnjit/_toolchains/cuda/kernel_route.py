@@ -66,11 +66,11 @@ def _unit(workspace: Workspace, nvcc: Nvcc, stage: Command, source: str) -> Unit
     route.check_compiler(nvcc.host, flags)
     recipe = workspace.recipe
     users_flags = (*recipe.flags, *recipe.host_flags)
-    # -isystem moves the toolkit later in the search order. Skip that if a user's folder could then shadow its headers.
+    # Making the toolkit a system folder moves it later in the search order. Do so only if no user folder can shadow it.
     if not (workspace.settings.folders("CPATH") or any("isystem" in flag for flag in users_flags)):
         flags = nvcc_stages.with_toolkit_as_system(flags)
     output = nvcc_stages.value_of(stage, "-o")
-    # If possible, keep only the kernels that the glue names. In a device link, another file may need any function.
+    # Keep only the requested kernels, except in a device link, where another file may need any function.
     wants_only_named = queries.of(recipe) or (recipe.entries and not recipe.is_relocatable)
     options = ["--globals", _NAMES_FILE, "--for", "named-kernels" if wants_only_named else "kernels"]
     return Unit(workspace, [*nvcc.host.command, *flags], source, output, options)

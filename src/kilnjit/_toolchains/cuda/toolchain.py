@@ -178,7 +178,7 @@ def _ccbin_value(flags: Sequence[str]) -> str:
 def _nvcc_toolchain(nvcc: Nvcc, recipe: Recipe, settings: Settings) -> Toolchain[CudaCompiler]:
     targets.check(recipe, nvcc.targets, nvcc.version, str(nvcc))
     identity = {"CUDA compiler": f"{nvcc} ({nvcc.identity})", **host.identity(nvcc.host, recipe, settings)}
-    # This binary is loaded outside kilnjit, and finds the toolkit through its run path, so the folder is in the key.
+    # Such a binary is loaded outside kilnjit and has the toolkit's folder as its run path, so key it by that folder.
     if recipe.entries is None and recipe.kind in ("shared", "executable"):
         identity["toolkit folder"] = nvcc.root
     links = {TOOLKIT_LINK: nvcc.root, **toolchain.PACKAGE_LINKS}

@@ -2,7 +2,7 @@
 
 A static variable in an inline function or a template is defined by every binary that uses the variable. With g++, the
 loader normally merges all definitions with the same name. An edited source would then inherit the state of its earlier
-build, or of an unrelated library. In a torch extension, the merging is left to the loader, as in torch's own build.
+build, or of an unrelated library. A torch extension is the exception: it keeps the merging, as in torch's own build.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _LIST_FILE = "shared.symbols"
 
 
 def run_and_bind(recipe: Recipe, workspace: Workspace, command: Sequence[str], output: str) -> None:
-    """Run the command that writes `output`. If `output` is a shared library, bind its inline variables."""
+    """Run the command that writes `output`. For a shared library, fix which inline variables it shares."""
     workspace.retries.repeat(functools.partial(_attempt, recipe, workspace, command, output))
 
 
@@ -154,7 +154,7 @@ def _rebound(binary: bytes, shared: Mapping[str, int], private: set[str]) -> byt
 
 
 def _without_own_copies(binary: bytes, shared: Mapping[str, int]) -> bytes:
-    """Hide the binary's unused copies of shared variables, so _variables/host.py points no later variant at them."""
+    """Hide the binary's unused copies of shared variables, or _variables/host.py would make later binaries use them."""
     table = SymbolTable(Elf(binary), ".symtab")
     changed = bytearray(binary)
     for name, index in table.inline_variables().items():

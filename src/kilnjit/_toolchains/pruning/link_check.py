@@ -16,13 +16,13 @@ _ADDED_LINE = r"(?m)^.*(undefined (reference|symbol)|: in function|referenced by
 
 
 def check(log: str, recipe: Recipe) -> str:
-    """Raise BodiesNeeded if pruning may have left a symbol undefined. Otherwise return the log minus the warnings."""
+    """Raise BodiesNeeded if pruning may have left a symbol undefined. Otherwise return `log` minus what FLAGS added."""
     if recipe.kind == "executable" and "undefined" in log:
         raise BodiesNeeded("its pruned source left a symbol undefined")
     user_code = b"\n".join(source.text for source in recipe.sources)
     for symbol in re.findall(_UNDEFINED_CPP_SYMBOL, log):
         readable = _core.demangle(symbol)
-        # A plain global function that the user has declared and never defined would be missing from a full build too.
+        # Allow a plain global function that the user declared but never defined. An unpruned build would lack it too.
         plain_function = re.match(r"(\w+)(\[abi:\w+\])?\(", readable)
         if not (plain_function and re.search(rb"\b%s\b" % plain_function[1].encode(), user_code)):
             raise BodiesNeeded(f"its pruned source left {readable} undefined")

@@ -1,6 +1,6 @@
 """An import hook that passes torch.utils.cpp_extension to a function as soon as that module has been imported.
 
-Every child process imports this file at startup, even if kilnjit is not installed there. So only `sys` is imported.
+Every child process runs this file at startup, even if its Python lacks kilnjit. So this file imports only `sys`.
 """
 
 import sys

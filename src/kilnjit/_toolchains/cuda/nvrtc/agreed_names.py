@@ -1,4 +1,4 @@
-"""The names that mean the same under NVRTC and nvcc. tests/toolchains/cuda/test_auto_meaning.py compares them."""
+"""The names that mean the same under NVRTC and nvcc. tests/toolchains/cuda/test_auto_meaning.py verifies this."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ NOT_NVRTCS = re.compile(
     r"|__(HIP|CLION|JETBRAINS|SYCL|INTEL|NVCOMPILER|PGI|CUDA_NO_)\w*"
 )
 
-# These traits count __int128 as an integer in libcu++, but not in nvcc's library.
+# These traits count __int128 as an integer in libcu++ (used under NVRTC), but not in nvcc's standard library.
 INTEGER_TRAITS = frozenset(
     "is_integral is_arithmetic is_signed is_unsigned is_scalar is_fundamental is_compound integral signed_integral "
     "unsigned_integral".split()
