@@ -29,7 +29,7 @@ Frame::Frame(const Plan& plan)
 
 void Frame::copy_values(const Frame& other) { std::memcpy(scratch_.data(), other.scratch_.data(), plan_.packed_size); }
 
-// Keep this path short: at every launch, the driver's code evicts kilnjit's code from the CPU's caches.
+// Keep this function small. It runs cold, because each launch's driver code evicts it from the CPU's caches.
 bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, bool allow_strides) {
   const Parameter& parameter = plan_.parameters[index];
   dlpack::Tensor tensor;
@@ -223,16 +223,16 @@ void Frame::note_device_array(size_t index, const Array& array) {
 
 void Frame::note_device(int array_device, Framework framework) {
   if (device_ < 0) device_ = array_device;
-  // A launcher (a host function that launches kernels) may copy between devices, so it can take arrays from several if
-  // its platform takes host arrays. The launcher runs in the context of its first device array.
+  // A host function may copy between devices, so it may take arrays from different devices, if its platform also takes
+  // host arrays. The function runs in the context of its first device array.
   const bool needs_one_device = plan_.is_kernel() || !plan_.table.takes_host_arrays;
   if (needs_one_device && device_ != array_device) refuse("two_devices", {array_device, device_});
   frameworks_ |= bit(framework);
 }
 
 void Frame::note_producer(size_t index, Framework framework) {
-  // The call runs on torch's or CuPy's current stream, and both reuse freed memory only in that stream's order. So
-  // their arrays need neither a wait nor an extra reference.
+  // torch and CuPy arrays need neither a wait nor an extra reference. The call runs on the framework's current stream,
+  // and the framework reuses freed memory only for work that is queued later on that stream.
   if (has_current_stream(framework)) return;
   states_[index].producer = framework;
   add_need(index, kKeepingAlive);

@@ -36,7 +36,7 @@ class XlaValues {
     return options;
   }
 
-  // Packs the remaining arguments into `frame`. They may point into this XlaValues, which must outlive the call.
+  // Packs the remaining arguments into `frame`. They may point into this XlaValues, so it must outlive their use.
   void read_arguments(const Plan& plan, Frame& frame) {
     while (!rest_.empty()) {
       const auto index = static_cast<size_t>(read_word());

@@ -34,7 +34,8 @@ enum class Reach {
 // Return the rules for a declaration at namespace scope.
 Rules rules_for_entry(Unit& unit, SymbolTable& table, const Entry& entry, Reach reach);
 
-// Return the rules for keeping a type as a stub or a forward declaration. `for_definition` keeps it in full.
+// Return the rules for keeping only a type's stub (stubs.h) or forward declaration. `for_definition` holds the rules
+// for keeping the whole type.
 Rules rules_at_depth(Unit& unit, const Entry& entry, const Rules& for_definition, Depth depth);
 
 Rules rules_for_constructor_of_stub(const Unit& unit, SymbolTable& table, const Entry& constructor);

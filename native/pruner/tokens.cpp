@@ -222,7 +222,7 @@ void Unit::add_token(size_t begin, size_t end, Word word) {
   }
 }
 
-// An unmatched bracket gets no partner. Pruning continues, since the compiler reports the error sooner on pruned code.
+// An unmatched bracket just gets no partner. The compiler will report it, and does so faster if the code is pruned.
 void Unit::close_bracket(Position closing, char opening) {
   const auto matches = [&](Position at) { return text[tokens[at].offset] == opening; };
   const auto match = std::find_if(open_brackets_.rbegin(), open_brackets_.rend(), matches);

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kNothing = INT64_MIN;  // For None, and for an argument that was left out.
 constexpr int kMaxDepth = 32;
-constexpr Py_ssize_t kMaxItems = 16;  // Numbers in a longer list are treated as data, and do not affect the kind.
+constexpr Py_ssize_t kMaxItems = 16;  // Numbers in a longer list are treated as data, and do not affect the CallKind.
 
 PyObject* kind_of(PyObject*, PyObject* args) {
   return guarded([&]() -> PyObject* {

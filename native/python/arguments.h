@@ -12,7 +12,7 @@
 
 namespace kilnjit {
 
-// Says whether the value may be a Struct (kilnjit/_call/results.py). A Struct is a bytes subclass with a type to check.
+// Says whether the value may be a Struct (kilnjit/_call/results.py): a bytes subclass that remembers its C++ type.
 inline bool is_returned_struct(PyObject* value) { return PyBytes_Check(value) && !PyBytes_CheckExact(value); }
 
 class Arguments {
@@ -26,7 +26,7 @@ class Arguments {
   void take_keyword(PyObject* name, PyObject* value);
   void pack();
 
-  // Lets an operator supply arrays that it has already read and checked for strides, so that they are not read again.
+  // Lets a kilnjit.op supply arrays that it has already read and checked for strides, so that they are not read again.
   // `arrays` has one item, possibly null, for each argument. It has no items for struct fields.
   void use_arrays(const Array* const* arrays) { known_arrays_ = arrays; }
 
@@ -37,7 +37,7 @@ class Arguments {
   using ArrayVisitor = std::function<void(PyObject* array, size_t index, bool is_written)>;
   void for_each_array(const ArrayVisitor& visit) const;
 
-  // For a bound call: calls `visit` with each array that was packed by copying its elements, and with the copy.
+  // After mark_as_bound: calls `visit` with each array that was packed by copying its elements, and with the copy.
   using CopyVisitor = std::function<void(PyObject* array, size_t index, std::span<char> copy)>;
   void for_each_copy(const CopyVisitor& visit) const;
 
@@ -53,11 +53,11 @@ class Arguments {
   // Keeps arrays alive until the work now queued in `stream` has run, if their memory could be reused before then.
   void retain_arrays(void* stream);
 
-  // Marks the call as bound: packed now, and run later. Reading a DLPack array synchronises the default stream only at
-  // that moment, so a bound call must synchronise again at each run. Call this before `pack`.
+  // Marks the call as bound: packed now, and run later. Packing a DLPack array makes the default stream wait for the
+  // array, but only once, so a bound call must wait again at each run. Call this before `pack`.
   void mark_as_bound() { is_bound_ = true; }
 
-  // Prepares a bound call's structs for another run. Updates each field that was given as the current stream. Also
+  // Prepares a bound call's structs for another run. Updates each field that was given as kilnjit.CURRENT_STREAM. Also
   // snapshots the structs again, so that only this run's changes are written back.
   void renew_structs() {
     if (written_structs_ || (count_ > plan_.argument_count && frame_.any_needs(Frame::kCurrentStream))) [[unlikely]]

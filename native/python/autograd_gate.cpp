@@ -43,7 +43,7 @@ bool has_rival(const Gate& gate) {
   return false;
 }
 
-// The first argument is the call's DispatchKeySet.
+// args[0] is the call's DispatchKeySet.
 PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keyword_names) {
   return guarded([&] {
     const Gate& gate = as_gate(self);

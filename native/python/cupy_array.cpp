@@ -58,7 +58,7 @@ bool is_attribute(PyObject* object, const char* name, const void* member) {
   return value && value.get() == member;
 }
 
-// Says whether reading `object` directly yields `expected`. Follows a pointer only once the members around it match.
+// Says whether `object`, read as a CupyArray, equals `expected`. For safety, checks members before following pointers.
 bool matches(PyObject* object, const Array& expected) {
   if (static_cast<size_t>(Py_TYPE(object)->tp_basicsize) < sizeof(CupyArray)) return false;
   const auto& source = *reinterpret_cast<const CupyArray*>(object);

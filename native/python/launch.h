@@ -14,9 +14,9 @@ struct LaunchKeywords {
   bool has_grid = false;
   bool has_block = false;
 
-  // Returns false if `name` is not a launch keyword, and refuses a bad value.
+  // Stores one keyword. Returns false if `name` is not a launch keyword. Throws a Refusal for a bad value.
   bool take(PyObject* name, PyObject* value);
-  // Refuses a missing `grid` or `block`, and a grid that is not a multiple of the cluster size.
+  // Throws a Refusal if `grid` or `block` is missing, or if the grid is not a multiple of the cluster size.
   void check() const;
 };
 

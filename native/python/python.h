@@ -224,8 +224,8 @@ PyObject* guarded(Body&& body) {
   }
 }
 
-// Runs `body`, which may take the GIL. Before Python 3.14, a daemon thread that does so after shutdown is ended by
-// pthread_exit. The unwinding would run destructors without the GIL, so catch it and sleep until the process ends.
+// Runs `body`, which may take the GIL. Before Python 3.14, a daemon thread that takes the GIL after shutdown gets a
+// pthread_exit. Its unwinding would run destructors without the GIL, so catch the unwinding and sleep for ever.
 template <class Body>
 auto parking_at_exit(Body&& body) {
   try {

@@ -16,12 +16,12 @@ struct Held {
   void* fence;
 };
 
-// Leaked, since threads may still launch kernels while the process exits.
+// Leaked on purpose, since threads may still launch kernels while the process exits.
 auto& for_streams = *new std::deque<Held>;
 auto& for_graphs = *new std::deque<Held>;
 pid_t owner_process = 0;  // The process that created the fences. A forked child cannot use them.
 
-// Which fences to poll. A launch stops at the first pending fence, while a garbage collection polls every fence.
+// Which fences to poll. A launch polls until it finds an unfinished fence. A garbage collection polls every fence.
 enum class Check { oldest, all };
 
 // Releasing an object may run arbitrary Python code, so `finished` delays the releases until the loop has ended.

@@ -1,7 +1,7 @@
 // Keeps arrays alive until the device has run the work that uses them.
 //
-// Most calls do not need this, because torch and CuPy reuse freed device memory only in the order of their current
-// stream. That does not protect pinned memory, other libraries' arrays, or work on a different stream.
+// Most calls do not need this, because torch and CuPy reuse freed device memory only for work queued later on their
+// current stream. That rule does not protect pinned memory, other libraries' arrays, or work on a different stream.
 #pragma once
 
 #include "core/device_table.h"

@@ -46,7 +46,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class Compiled:
-    """A function or kernel that has been built. `cached` is False if it was compiled for this call."""
+    """A function or kernel that has been built. `cached` is False if this `compile()` had to run the compiler."""
 
     signature: Signature
     cached: bool

@@ -20,7 +20,7 @@ from kilnjit.errors import ToolchainError
 # The reasons that a fallback hint can record.
 REFUSED = "refused"  # The first compiler cannot build the source.
 OTHER_MEANING = "other meaning"  # The first compiler builds the source, but the code may behave differently.
-OTHER_LIBRARY = "other library"  # Like OTHER_MEANING, but the first compiler's build is used if the fallback fails.
+OTHER_LIBRARY = "other library"  # The standard libraries differ. If the fallback fails, the first compiler is used.
 
 
 class KeyedRecipe(NamedTuple):
@@ -87,7 +87,7 @@ def in_remote(keyed: KeyedRecipe, store: Store) -> Artifact | None:
     if artifact := fetch(wanted):
         return artifact
     if wanted.toolchain.fallback:
-        # Try the fallback compiler's key too, since the uploader may have needed it. That compiler may be missing here.
+        # The uploader may have used the fallback compiler, so try its key too, if that compiler is installed here.
         with contextlib.suppress(ToolchainError):
             return fetch(key_recipe(wanted.fallback_recipe, store))
     return None

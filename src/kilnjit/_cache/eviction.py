@@ -27,7 +27,7 @@ _SIDE_FOLDER_NAME = r".+-[0-9a-f]{32}"  # Matches "<label>-<digest>".
 
 
 class Item(NamedTuple):
-    """Files evicted together: an entry and its hint files, hint files alone, or a folder of dumps or sources."""
+    """Files evicted together: an entry and its hints (small memo files), hints alone, or a dump or source folder."""
 
     used: float
     entry_folder: str | None
@@ -137,8 +137,8 @@ def _list_items(root: str) -> list[Item]:
             size, files = measure(list_folder(folder, ".+"))
             items.append(Item(last_used(folder), None, [folder], size, files))
     for name, hints in hint_groups.items():
-        # Leftover stamp hints belong to entries in other roots, and age normally. Every cache hit needs the few other
-        # hints, so evict those last.
+        # The stamp hints left here describe entries in other roots, and are evicted by age. The other hints are few,
+        # and every cache hit needs them, so evict them last.
         used = max(map(last_used, hints)) if name.startswith("stamps") else _ALWAYS_IN_USE
         size, files = measure(hints)
         items.append(Item(used, None, hints, size, files))

@@ -49,7 +49,7 @@ class Remote:
         self._read_only = settings.switch("KILNJIT_REMOTE_READONLY")
 
     def entries(self, key: Key) -> Iterator[Artifact]:
-        """Yield the key's intact entries, verifying signatures if a secret is set. The caller must check the inputs."""
+        """Yield the key's intact entries (signed, if a secret is set). Their input files may differ from ours."""
         paths = self._attempt("read", self._list, key) or []
         for path in paths[:MAX_ENTRIES]:
             data = self._attempt("read", self._download, key, path)
@@ -99,7 +99,7 @@ class Remote:
             filesystem.mv(draft, path)
 
     def _check_private(self, *names: str) -> None:
-        """Without signing, refuse a local folder that other users can write. Checks each level of `<root>/<names>`."""
+        """If no signing secret is set, raise if other users can write to any level of the local `<root>/<names>`."""
         import fsspec
 
         url = self._url.rpartition("::")[2]  # In a chain such as simplecache::file:///x, the last part is the storage.

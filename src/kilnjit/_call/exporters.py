@@ -1,7 +1,7 @@
 """Answers the call core's questions about Python objects, such as arrays and streams.
 
-An *exporter* names the method by which the core reads objects of one Python type, such as "torch" or "dlpack". The core
-calls `classify` once per type to get the exporter. For the exporter "unusual", the core calls `describe` at every call.
+The core has several ways to read an object. Each has a label, such as "torch" or "dlpack", called an *exporter*. The
+core calls `classify` once per Python type to get its label. It calls `describe` for each object labelled "unusual".
 """
 
 import functools
@@ -64,8 +64,8 @@ class ArrayDescription(NamedTuple):
 def classify(cls: Any, has_buffer: bool) -> tuple[str, object]:
     """Return (exporter, probe) for a type. The exporters are listed in native/python/exporter.h.
 
-    The core reads the C structures of torch and NumPy arrays directly. The probe is a sample array with known contents,
-    which lets the core verify its reading first. For all other types, the probe is None.
+    The core reads the C structures of torch and NumPy arrays directly. To check that it has their layout right, the
+    core first reads the probe, a sample array with known contents. For all other types, the probe is None.
     """
     bases = set()
     for base in cls.__mro__:
@@ -142,7 +142,7 @@ def stream_getter(framework: str) -> Callable[[int], object]:
 
 
 def jax_export_function() -> Callable[[object], object] | None:
-    """Return a faster form of JAX's __dlpack__, if available. The function returns None for a multi-device array."""
+    """Return a faster form of JAX's __dlpack__, if available. That form returns None for a multi-device array."""
     export = getattr(sys.modules.get("jaxlib._jax"), "buffer_to_dlpack_managed_tensor", None)
     if not export:
         return None
@@ -156,10 +156,10 @@ def jax_export_function() -> Callable[[object], object] | None:
 
 
 def torch_started_getter() -> Callable[[], object] | None:
-    """Return a function that says whether torch has started CUDA, or None while torch is still being imported."""
+    """Return None while torch is being imported. Otherwise return a function that says if torch has started CUDA."""
     cuda = sys.modules["torch.cuda"]
     is_initialized: Callable[[], object] | None = getattr(cuda, "is_initialized", None)
-    # Reading torch's private `_initialized` flag runs no Python code. Do so only if `is_initialized` uses the flag.
+    # Reading torch's private `_initialized` flag is faster than a Python call. Trust it only if `is_initialized` does.
     code = getattr(is_initialized, "__code__", None)
     if "_initialized" in getattr(code, "co_names", ()):
         return functools.partial(getattr, cuda, "_initialized")

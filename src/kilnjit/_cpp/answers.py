@@ -24,8 +24,8 @@ def read(query: Query, binary: bytes, on_device: bool, user_code: UserCode) -> b
         return json.dumps(_constant(query, symbols)).encode()
     if "kilnjit_layout" not in symbols:
         return as_json(layout(query, elf, on_device)).encode()
-    # A struct is compiled twice. This is the second binary, which holds the results of the initialiser probes (see
-    # initializers.py) and a copy of the layout from the first compile.
+    # Querying a struct takes two compiles. This is the second binary. It holds the results of the initialiser probes
+    # (see initializers.py) and a copy of the layout from the first compile.
     probed = layout_from_json(symbols.parsed("kilnjit_layout"))
     return as_json(initializers.ProbeResults(symbols, user_code).mark(probed)).encode()
 

@@ -91,7 +91,7 @@ class Head(NamedTuple):
         return "static" in self.specifiers or "inline" in self.specifiers
 
     def may_be_member(self, namespaces: Set[str], classes: Set[str]) -> bool:
-        """Say whether the name is qualified by a class. An unknown qualifier is a class unless it is lower case."""
+        """Say whether the name is qualified by a class. An unknown qualifier counts as a class unless in lower case."""
         if len(self.name_parts) < 2:
             return False
         qualifier = self.name_parts[-2]
@@ -180,8 +180,8 @@ def _without_template_arguments(tokens: list[str]) -> list[str]:
 def _find_parameter_list(tokens: list[str]) -> int | None:
     """Return the index of the parenthesis that opens the parameter list, or None if there is no such list.
 
-    The list follows the function's name, which is the last identifier before a "(" that is not an attribute. An
-    identifier in capitals is probably a macro, so it is chosen only as a last resort.
+    The list follows the function's name. Apart from attributes, the name is the last identifier that precedes a "(".
+    An identifier in capitals is probably a macro, so it is chosen only as a last resort.
     """
     candidates = []
     for index in top_level(tokens, 0, ("(", "<", "[[")):
@@ -234,7 +234,7 @@ def _parse_parameter(tokens: list[str]) -> DeclaredParameter:
 
 
 def _without_attributes(tokens: list[str]) -> list[str]:
-    """Drop attributes such as [[maybe_unused]], which would not compile where the glue repeats the type."""
+    """Drop attributes such as [[maybe_unused]], which would not compile where generated code repeats the type."""
     if "[[" not in tokens and "__attribute__" not in tokens:
         return tokens
     kept = []

@@ -109,7 +109,7 @@ def source_of(entry: EntryPoint, recipe: Recipe) -> int:
 
 
 def head(source: Source, path: str, requests: Sequence[Binding], kernels: bool) -> str:
-    """Return the #include lines, which are separate from the bindings so that variants share a precompiled header."""
+    """Return only the glue's #include lines, so that builds with different bindings can share a precompiled header."""
     if source.lang == "c":
         return f'#include "{path}"\n#include <kilnjit/detail/bind_c.h>\n'
     lines = []
@@ -127,7 +127,7 @@ def head(source: Source, path: str, requests: Sequence[Binding], kernels: bool) 
 
 def bindings(source: Source, requests: Sequence[Binding], recipe: Recipe | None = None) -> str:
     """Return the lines that follow the unit's includes and bind the requested functions."""
-    # An error in this declaration means that the source left something open, such as a brace.
+    # The end marker is always valid, so a compile error in it means that the source left something open, like a brace.
     if source.lang == "c":
         end_marker = "static inline __attribute__((unused)) void kilnjit_end(void) {}"
     else:
@@ -135,7 +135,7 @@ def bindings(source: Source, requests: Sequence[Binding], recipe: Recipe | None 
     lines = [f'#line 1 "{END}"', end_marker]
     if LANGUAGES[source.lang].takes_gcc_pragmas:  # The user's -Werror is meant for the user's code, not for the glue.
         lines += (f'#pragma GCC diagnostic ignored "-W{name}"' for name in _IGNORED_WARNINGS)
-    if source.lang != "c":  # If neither macro is defined, the source has included no standard container.
+    if source.lang != "c":  # Without __GLIBCXX__ or _LIBCPP_VERSION, no standard container has been included.
         lines.append("#if !defined(KILNJIT_KERNELS) && (defined(__GLIBCXX__) || defined(_LIBCPP_VERSION))")
         lines += ["#include <kilnjit/detail/bind_std.h>", "#endif"]
     for_pybind = {request for request in requests if recipe and is_for_pybind(request, recipe)}

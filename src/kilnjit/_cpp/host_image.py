@@ -118,8 +118,8 @@ class HostImage:
         return not all(re.match(_WITHOUT_EFFECT, self.name_of(node)) for node in reached)
 
     def is_toolchains(self, reference: Reference) -> bool:
-        """Say whether a reference comes from the library's start-up or shutdown code."""
-        if reference.source == ALWAYS:  # The start-up functions have no size, so their references belong to ALWAYS.
+        """Say whether a reference comes from the start-up or shutdown code that the toolchain adds to a library."""
+        if reference.source == ALWAYS:  # Start-up functions have zero-size symbols, so ALWAYS is their source.
             return reference.type != ABSOLUTE and bool(self.is_shareable and not self._links_libraries)
         return reference.source in (CONSTRUCTORS, DESTRUCTORS)
 
@@ -177,7 +177,7 @@ class HostImage:
 
 
 def hidden_state(binary: elf.Elf, link_flags: Sequence[str]) -> tuple[Variable, ...]:
-    """Return an unnamed variable if the library has state without a symbol, or runs code at load or exit."""
+    """Return one placeholder Variable if the library has state without a symbol, or runs code at load or exit."""
     tables = [section for section in binary.sections if section.name in (CONSTRUCTORS, DESTRUCTORS)]
     has_only_the_toolchains = all(table.size <= elf.ADDRESS_SIZE for table in tables)
     if has_only_the_toolchains and not link_flags:
@@ -205,7 +205,7 @@ def _files(table: Iterable[elf.ElfSymbol]) -> Iterator[_File]:
 
 
 def _kind(symbol: elf.ElfSymbol, reported: Container[str]) -> str:
-    """Return the kind of a symbol's definition, or "" if two binaries could not share the definition."""
+    """Return the kind of a symbol's definition. Return "" if another build of the source could not share it."""
     if not (symbol.section and symbol.size and symbol.type in (elf.OBJECT, elf.THREAD_LOCAL, elf.FUNCTION)):
         return ""
     guarded = symbol.name.replace(_GUARD, "_Z", 1)

@@ -13,7 +13,7 @@ from kilnjit._system import elf
 # A graph node: the offset of a function or an object, or the symbol name of an import or a thread-local variable.
 Node = int | str
 
-CONSTRUCTORS = ".init_array"  # This node and the next have an edge to each function listed in their section.
+CONSTRUCTORS = ".init_array"  # This node and DESTRUCTORS have an edge to each function listed in their section.
 DESTRUCTORS = ".fini_array"
 ALWAYS = "always"  # This node has an edge to everything that code might reach without a relocation.
 UNNAMED = "unnamed"  # This node represents all writable objects that have no symbol.
@@ -32,7 +32,7 @@ class Reference(NamedTuple):
     source: Node
     offset: int
     type: int
-    targets: tuple[Node, ...]  # Several if the relocation has only an offset, at the boundary between two objects.
+    targets: tuple[Node, ...]  # Several if the target is a bare offset that could belong to adjacent objects.
 
 
 class References:
@@ -80,7 +80,7 @@ class References:
         return (UNNAMED,) if is_unnamed and self._node_at(offsets[0]) is None and not nodes else nodes
 
     def _guessed(self) -> Iterator[Reference]:
-        """Guess the references of a library from an older bundle, which has only the loader's relocations.
+        """Guess the references of a library that has only dynamic relocations, as those in older bundles do.
 
         The code is not disassembled: every run of four bytes is treated as a possible relative address.
         """

@@ -1,6 +1,6 @@
 """Finds the #define and #undef lines of the user's files.
 
-The glue repeats parts of declarations at the end of a source. By then, a macro in that text may have been redefined.
+Generated bindings copy parts of declarations to the end of a source, where a macro in them may have been redefined.
 """
 
 from __future__ import annotations

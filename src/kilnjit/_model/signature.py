@@ -26,7 +26,7 @@ class Type(NamedTuple):
     a name from DTYPE_SIZES, or "void", "byte", "char", "address", or one of these:
 
     - "struct" is a plain struct, which can be passed as bytes.
-    - "object" is a type that can be passed as bytes, but not as an array of numbers.
+    - "object" is a type that can be passed as bytes but, unlike a "struct", not as an array of numbers.
     - "library_class" is a class like std::vector, which cannot be passed as bytes or as an array of numbers.
     - "function" is the pointee of a function pointer, which cannot be passed as an array.
     """
@@ -91,7 +91,7 @@ class Signature(NamedTuple):
     struct_sizes: tuple[tuple[int, int], ...] = ()  # Pairs of the argument's position and the struct's size.
 
     def label(self, index: int) -> str:
-        """Return the parameter's name, or "argN" if unknown. Captures and field labels use this."""
+        """Return the parameter's name, or "argN" if unknown. Saved calls (captures) and `Field.label` use this name."""
         return self.names[index] or f"arg{index}"
 
     def __str__(self) -> str:

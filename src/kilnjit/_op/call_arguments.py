@@ -1,4 +1,4 @@
-"""Matches an operator's arguments to its parameters in Python, and builds the error messages for bad arguments."""
+"""Matches the arguments of a `kilnjit.op` call to its parameters, and builds the error messages for bad arguments."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Evaluates an operator's integer expressions, such as "cdiv(n, 256)", after their names have been resolved.
+"""Evaluates the integer expressions in a `kilnjit.op` declaration, such as "cdiv(n, 256)", once names are resolved.
 
 Real calls use native/core/expression.cpp. This Python version handles symbolic sizes, JAX tracing and error messages.
 """
@@ -35,7 +35,7 @@ class Scope:
         self.operands = operands
         self.slots: dict[int, Size] = {}
         self.origins: dict[int, str] = {}  # For each dimension's slot, the array that its size was read from.
-        self.batch: tuple[Size, ...] = ()  # The sizes that `...` stands for.
+        self.batch: tuple[Size, ...] = ()  # The sizes that `...` stands for in the declared shapes.
         self.batch_origin = ""  # The name of the array that `batch` was read from.
 
     def evaluate(self, expression: Expression) -> Size:

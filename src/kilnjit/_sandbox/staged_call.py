@@ -1,4 +1,4 @@
-"""Prepares one call to run in a sandbox. For an operator, it also applies the declared role of each array."""
+"""Prepares one call to run in a sandbox. For a `kilnjit.op`, marks each array as input, output or scratch."""
 
 from __future__ import annotations
 

@@ -107,7 +107,7 @@ class Process:
         if self._status is None:
             self._status = -signal.SIGKILL
             self._kill_group()
-        with contextlib.suppress(ChildProcessError):  # The kernel has reaped the child if SIGCHLD is ignored.
+        with contextlib.suppress(ChildProcessError):  # If SIGCHLD is ignored, Linux has already reaped the child.
             os.waitpid(self.pid, 0)
         self._close()
 
@@ -185,7 +185,7 @@ def is_readable(descriptor: int, wait_seconds: float) -> bool:
 
 
 def _disown_all() -> None:
-    """In a forked child, close the inherited report pipes. Otherwise the launchers would miss the parent's exit."""
+    """In a forked child, close the report pipes. A launcher detects the parent's exit only when its pipe closes."""
     for process in list(_running):
         process._disown()
 

@@ -64,7 +64,7 @@ class Retries(Protocol):
         """Compile the recipe's one source together with its glue, and return the last attempt's result.
 
         `preprocess` is needed to find the parameter names of functions declared through macros. `as_cpp20` is `compile`
-        with -std=c++20, which some queries need. Pass None if the source is already compiled as C++20.
+        with -std=c++20, which some queries need. Pass None for `as_cpp20` if the source is already compiled as C++20.
         """
 
     def with_debug_names(self, entries: Sequence[EntryPoint], compile: Callable[[str, str], bytes]) -> list[EntryPoint]:
@@ -95,7 +95,7 @@ class CachedStages(Protocol):
     ) -> None:
         """Restore `files` from the cache into the workspace. On a miss, create them with `make(workspace.branch())`.
 
-        `facts` is the cache key. It must cover every input, except the observed reads outside the workspace.
+        `facts` is the cache key. It must cover every input except files outside the workspace, as those are tracked.
         """
 
 
@@ -159,7 +159,7 @@ class Workspace:
         return name
 
     def write_parts(self, parts: Sequence[Artifact]) -> list[str]:
-        """Write the binaries to be linked, and return their names. Their headers become part of `user_code`."""
+        """Write the binaries to be linked, and return their names. Add the headers they included to `user_code`."""
         self.inherit(parts)
         return [self.write(f"part{index}{part.suffix}", part.binary) for index, part in enumerate(parts)]
 
@@ -213,7 +213,7 @@ class Workspace:
         return seen
 
     def expect_reads(self, paths: Iterable[str]) -> None:
-        """Cross-check the observer against `paths`, which the compiler is known to have read.
+        """The compiler is known to have read `paths`. Check that the observer, which logs file accesses, saw the reads.
 
         If the observer missed one of them, it may have missed other files too, so the observation is marked incomplete.
         """
@@ -257,7 +257,7 @@ class Workspace:
                 headers.append(self.real(path))
         stamps = file_state.stamps(headers)
         # `state` is the cache key for scans of this code. A file that was modified very recently can change again and
-        # keep the same stamp. In that case use a unique object as the key, so that no cached scan is reused.
+        # keep the same stamp (stat result). In that case use a unique object as the key, so that no scan is reused.
         state = stamps if file_state.trusted(stamps) == stamps else object()
         return UserCode(tuple(source.text for source in self.recipe.sources), tuple(headers), state)
 

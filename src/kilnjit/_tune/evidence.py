@@ -45,7 +45,7 @@ class Evidence:
     def is_dropped(self, candidate: Candidate) -> bool:
         """Say whether a candidate is ruled out for all calls.
 
-        A mismatch counts only against the user's reference, or against an earlier candidate that still passes.
+        Differing outputs count only if compared with the user's reference, or with an earlier candidate that passes.
         """
         outcome = self.of(candidate)
         if outcome.seconds is not None or not outcome.problem:
@@ -123,7 +123,7 @@ class Evidence:
         return True if names & outcome.right_for else None
 
     def next_to_compare(self, call: TunableCall, tried: Container[Candidate] = ()) -> Candidate | None:
-        """Return the fastest candidate not yet compared on this kind of call, or None if a faster one has passed.
+        """Return the fastest candidate not yet compared on this kind of call. Return None if a faster one has matched.
 
         Even if the reference is the fastest, one other candidate is compared, since the reference may be wrong.
         """

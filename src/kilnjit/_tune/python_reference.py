@@ -1,4 +1,4 @@
-"""Runs a Python function as tuning's reference, in the caller's process, and saves its outputs for comparison."""
+"""Runs the *reference*, a Python function that tuning trusts, in this process. Saves its outputs for comparison."""
 
 from __future__ import annotations
 
@@ -45,7 +45,8 @@ def run(function: Callable[..., Any], call: TunableCall, staged: StagedCall, spo
         names = list(call.output_names or written)
         result = None
         has_result = staged.manifest.result.kind in NUMBER_KINDS and staged.manifest.success is None
-        # The C++ return value comes after the returned outputs, or alone if the outputs are written in place.
+        # The reference may also return the value that the C++ function should return. That value follows the output
+        # arrays, or is the only value if the reference writes its outputs in place.
         is_last_a_result = len(values) == len(names) + 1 or (len(values) == 1 and not call.output_names)
         if has_result and is_last_a_result and not getattr(values[-1], "shape", ()):
             number = values.pop()

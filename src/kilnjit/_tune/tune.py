@@ -1,4 +1,4 @@
-"""Implements `tune()`, the tuner's front end for a function or kernel. Operators use tuned_op.py instead."""
+"""Implements `tune()`, the tuner's front end for a function or kernel. A `kilnjit.op` uses tuned_op.py instead."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _MAX_EXACT = 64  # The C++ core takes `are_exact` as a 64-bit mask.
 class Tuned(_core.ByKind):
     """The fastest correct candidate. It remembers its launch shape, so pass only the function's arguments.
 
-    A call of a different kind from the tuned call (other sizes, say) runs a candidate that is verified for that kind.
+    Similar calls form a *kind*. A call of a new kind (other sizes, say) runs a candidate verified for that kind.
     `trials` lists every candidate from fastest to slowest, with the dropped candidates last.
     """
 
@@ -164,7 +164,7 @@ def tune(
         are_exact = [kinds.is_exact(argument.type) for argument in manifest.arguments]
     else:
         place = plain_call.device_of(args, function)
-        # Without parameter types, sizes cannot be told from enums. Treat each integer value as a separate kind of call.
+        # Without parameter types, an integer may be an enum rather than a size, so give each value its own call kind.
         are_exact = [kinds.is_exact(item.type) for item in declared] if declared else [True] * _MAX_EXACT
         facts, call = plain_call.facts_of_arguments(args), PlainCall(configured, args, are_exact, place)
 

@@ -21,7 +21,7 @@ _PLAIN_KEYS = (*_BACKEND_KEYS, "AutogradCPU", "AutogradCUDA", "ADInplaceOrView",
 
 
 def register(operator: CustomOpDef, mutated: Sequence[str], direct: Callable[..., Any], is_native: bool) -> None:
-    """Install a gate at each autograd key. It sends plain calls to `direct`, and others to torch's autograd kernel.
+    """At each autograd key, install a *gate*: it sends plain calls to `direct`, and others to torch's autograd kernel.
 
     `direct` runs the operator and reports in-place writes to autograd. `is_native` means `direct` runs no Python.
     """
@@ -40,7 +40,7 @@ def register(operator: CustomOpDef, mutated: Sequence[str], direct: Callable[...
         library.impl(name, gate, key, with_keyset=True)
         gates.append(gate)
 
-    # Backend kernels, used in inference mode and autograd's forward pass. Redefining the operator destroys them.
+    # Kernels for inference mode and autograd's forward pass. The handle unregisters them if the operator is redefined.
     backends: Any = torch.library.Library(operator._namespace, "IMPL")  # type: ignore[no-untyped-call]
     library._registration_handles.append(SimpleNamespace(destroy=backends._destroy))
     if is_native:
@@ -61,7 +61,7 @@ def register(operator: CustomOpDef, mutated: Sequence[str], direct: Callable[...
 
         return wrapper
 
-    # Disable the fast paths when the user registers or toggles a kernel, which they would otherwise bypass.
+    # The fast paths would bypass a user's kernel, so disable them when the user registers or toggles one.
     for method_name in ("register_kernel", "set_kernel_enabled"):
         setattr(operator, method_name, without_shortcuts(getattr(operator, method_name)))
 

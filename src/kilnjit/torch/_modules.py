@@ -38,7 +38,7 @@ def load(
     """Load an extension, unless this exact build is loaded. Return it, and the path of its copy in `build_folder`.
 
     `as_file` means that the user will be given the library's path. `stub_folder` separates `cpp_jit` extensions of the
-    same name. A build may replace an earlier build's operators only if both have the same `owner`.
+    same name. `owner` identifies the `cpp_jit` arguments: replacing a build's operators requires an equal `owner`.
     """
     with _lock.held():
         builds = _builds[stub_folder, name]
@@ -48,7 +48,7 @@ def load(
         binary = extension.binary if extension else built
         if builds and not extension:
             binary = _rebuilds.with_own_symbols(built, {old.handle: old.binary for old in builds})
-        # ctypes.CDLL returns the earlier build for a known path, so C functions need a new file name (as in torch).
+        # For a path it has loaded, ctypes.CDLL returns the old build. So, like torch, rename a build with C functions.
         needs_new_path = version and as_file and _rebuilds.has_c_functions(binary)
         file_name = f"{name}_v{version}.so" if needs_new_path else f"{name}.so"
         with _build_folder.holding(build_folder, file_name, binary.artifact.binary) as copy:
@@ -118,7 +118,7 @@ class Extension:
         self._module: ModuleType | None = None
         self.registrars = _registrations.registrars(binary)
         self.namespaces = _registrations.namespaces(self.registrars)
-        # Registrars are found by symbol name, so a stripped library needs the second test.
+        # Registrars (TORCH_LIBRARY's static objects) are found by symbol, so a stripped library needs the second test.
         has_operators = self.registrars or _registrations.defines_operators(binary)
         before = _registrations.operators() if has_operators else set()
         self._opened = _open(binary, path)
@@ -154,7 +154,7 @@ class Extension:
             finder = importlib.machinery.ExtensionFileLoader(name, self._opened.name)
             spec = importlib.machinery.ModuleSpec(name, finder, origin=finder.path)
             module = finder.create_module(spec)
-            # A module with a spec is a cached one that torch's own loader imported earlier, so try the next name.
+            # Only a new module has no spec. One with a spec was cached by torch's own loader, so try the next name.
             if module.__spec__ is None:
                 break
         module.__spec__ = spec
@@ -177,7 +177,7 @@ class Extension:
             raise self._cannot_unregister()
         reset = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(address)
         for registrar in reversed(self.registrars):
-            # A registrar (TORCH_LIBRARY's static object) holds just a torch::Library, or a pointer in the stable ABI.
+            # A registrar's only member is a torch::Library or, in torch's stable ABI, a pointer to one.
             place = loaded[1] + registrar.value
             is_pointer = "STABLE_TORCH" in registrar.name
             if is_pointer != (registrar.size == ctypes.sizeof(ctypes.c_void_p)):

@@ -1,4 +1,4 @@
-"""Overrides an operator's `__call__` to handle two kinds of argument before torch's dispatcher sees them.
+"""Overrides a torch operator's `__call__` to handle two kinds of argument before torch's dispatcher sees them.
 
 An enumerator's name is converted to its value, since torch.compile supports no schema type for "str or int". A tensor
 that needs a gradient is rejected as a number argument, since torch would convert the tensor and lose the gradient.

@@ -64,7 +64,7 @@ class Binder(Generic[T]):
     def _suggestions(
         self, requests: Sequence[Binding], search: Search, needs_preprocessing: set[int]
     ) -> list[list[Suggestion]]:
-        """Return each request's suggestions. If the raw files give no complete ones, scan the preprocessed text."""
+        """Return each request's suggestions. If those from `search` are missing or partial, scan preprocessed text."""
         chosen: list[list[Suggestion]] = []
         for number, request in enumerate(requests):
             if request.problem or glue.is_for_pybind(request, self._recipe):

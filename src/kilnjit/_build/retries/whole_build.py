@@ -35,7 +35,7 @@ class Build:
         self._obtain = obtain
 
     def run(self) -> Artifact:
-        """Compile and store. The fallback compiler is used if a hint calls for it, or if the first compiler fails."""
+        """Compile and store. Use the fallback compiler if the first one fails, or if a cached hint says it will."""
         if reason := lookup.fallback_reason(self._keyed, self._store):
             return self._build_with_fallback(reason)
         compilation = Compilation([self._keyed], self._store)
@@ -103,7 +103,7 @@ class Build:
         except CompileError as error:
             if reason != OTHER_LIBRARY or not _blames_users_code(error, self._recipe):
                 raise
-        # The source is valid only with the first compiler's standard library, so use that compiler's build.
+        # The fallback rejects the source, which needs the first compiler's standard library. Use the first compiler.
         alone = self._keyed._replace(toolchain=self._keyed.toolchain._replace(fallback=""))
         compilation = Compilation([alone], self._store)
         compilation.run(self._store.settings)

@@ -47,7 +47,7 @@ _LIBRARY_NAME = "libcuda.so.1"
 
 
 def unavailable(missing: str | None, init_status: int) -> LoadError:
-    """Return the error for an unusable driver: the library or function `missing` is absent, or else cuInit failed."""
+    """Return the error for an unusable driver. `missing` is an absent library or function, or None if cuInit failed."""
     if missing == _LIBRARY_NAME:
         return LoadError(f"there is no NVIDIA driver here: {_LIBRARY_NAME} cannot be loaded.")
     if missing:

@@ -1,4 +1,4 @@
-"""The schema of a record, which logs a run for prebuilding: one JSON line for each recipe and each tuning choice."""
+"""The schema of a *record*: a file with a JSON line for each recipe and tuning choice of a run, used to prebuild."""
 
 from __future__ import annotations
 

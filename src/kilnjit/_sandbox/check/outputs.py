@@ -64,8 +64,9 @@ def _chunks(view: View, first_path: str, second_path: str, second_start: int = 0
 
 
 def unwritten(view: View, first: SavedOutputs, second: SavedOutputs) -> tuple[int, int]:
-    """Return how many elements still hold the poison fill after both runs, and the offset of the first such element."""
-    elements = [bytes([poison]) * view.itemsize for poison in reversed(POISONS)]  # See `Setting.poison_for`.
+    """Return how many elements kept their filler (poison) bytes in both runs, and the offset of the first of them."""
+    # Reversed, because each run fills its outputs with the other run's poison byte. See `Setting.poison_for`.
+    elements = [bytes([poison]) * view.itemsize for poison in reversed(POISONS)]
     total = first_offset = 0
     for start, one, other in _chunks(view, first.paths[view], second.paths[view]):
         count, offset = (0, 0) if one == other else _core.find_poisoned(one, other, elements[0], elements[1])

@@ -59,7 +59,7 @@ class Expected(NamedTuple):
 
 class ComparisonRequest(NamedTuple):
     folder: str
-    log: str  # Each run logs its index to this file at the start, and its result at the end, so a crash loses nothing.
+    log: str  # A file. Each run logs its index when it starts and its result when it ends, so a crash loses nothing.
     reference: CandidateRun
     expected: Expected | None  # If given, `reference` is not run, and only supplies the arrays' layout.
     candidates: tuple[CandidateRun, ...]
@@ -69,7 +69,8 @@ class ComparisonRequest(NamedTuple):
     timeout: float
     is_timed: bool
     repeat: int  # The number of timed calls. 0 means timing each candidate for a fixed duration.
-    # If False, the candidates and the reference get different poison bytes, so reading poison causes a mismatch.
+    # Unused memory is filled with a *poison* byte. If False, the candidates get a different byte from the reference,
+    # so a stray read causes a mismatch.
     has_one_poison: bool
 
 
@@ -87,5 +88,5 @@ class RunResult(NamedTuple):
     problem: str = ""  # Never contains array values, so it is safe to store.
     detail: str = ""  # May contain array values. If set, it is shown instead of `problem`.
     seconds: float = 0.0  # The median of the timed calls. For an untimed run, the duration of its single call.
-    # The reference produced a finite number other than 0. Matching only zeros and NaNs would prove nothing.
+    # True if the reference produced a finite, non-zero number. Matching only zeros and NaNs would prove nothing.
     is_conclusive: bool = False

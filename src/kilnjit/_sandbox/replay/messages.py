@@ -18,7 +18,7 @@ class ReplayRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class Difference:
-    """An output in which `count` elements differ. `index`, `expected` and `actual` describe the first in memory."""
+    """An output with `count` wrong elements. `index`, `expected` and `actual` describe the lowest-addressed one."""
 
     name: str
     count: int

@@ -59,7 +59,7 @@ class AddressFlow:
                 self._derived[operand].update(instruction.first)
 
     def consumers_of(self, name: str) -> Iterator[Instruction]:
-        """Yield the instructions that use an address derived from `name`. Operands without that address are removed."""
+        """Yield each instruction that uses an address derived from `name`, listing only the operands that hold it."""
         holders = graphs.reachable([name], self._derived)
         for opcode, first, others in self._consumers:
             if not (holders.isdisjoint(first) and holders.isdisjoint(others)):

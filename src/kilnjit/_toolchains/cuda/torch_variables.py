@@ -58,7 +58,7 @@ def with_system_folders(preprocessor: Sequence[str], folders: Sequence[str]) -> 
 
 
 def _why_no_short_route(nvcc: Nvcc, settings: Settings) -> str:
-    """Rule out the short route if an nvcc wrapper does more than add flags, since the route bypasses the wrapper."""
+    """Return a reason if an nvcc wrapper does more than add flags. The short route (header pruning) bypasses it."""
     if nvcc.why != NVCC_VARIABLE:
         return ""
     scripts = wrappers.read(nvcc.command, settings).scripts

@@ -95,7 +95,7 @@ def _script_text(path: str, is_sourced: bool) -> str:
 
 
 def _may_have_flag(text: str) -> bool:
-    """Say whether any word starts with a hyphen. This quick test saves a warm start from compiling _CODE_FLAG."""
+    """Say whether any word starts with a hyphen. If none does, the slow compile of the _CODE_FLAG regex is skipped."""
     return any(not before[-1:].isalnum() for before in text.split("-")[:-1])
 
 
@@ -126,7 +126,7 @@ def _possible_programs(script: str) -> list[str]:
 def _sourced_files(path: str, script: str, settings: Settings) -> Iterator[str]:
     """Yield the path in each `.` or `source` command, or "" if it does not expand to an absolute path."""
     words = script.split()
-    if "." not in words and "source" not in words:  # Saves a warm start from compiling the patterns.
+    if "." not in words and "source" not in words:  # Skip compiling the regexes, which would slow a cache hit.
         return
     values = dict(settings.env)
 

@@ -28,7 +28,8 @@ class UsesPoisonedMacro(Exception):
 
 class Preprocessor(NamedTuple):
     command: Sequence[str]
-    # Macros whose -D flags were removed from the command. `#pragma GCC poison` reports any use, even through `##`.
+    # Macros whose -D flags were removed from the command, so that more builds can share a layer. No header may use
+    # them: `#pragma GCC poison` reports any use, even through `##`.
     poisoned: Sequence[str]
 
 
@@ -49,7 +50,7 @@ class Layer(NamedTuple):
 def obtain(
     workspace: Workspace, stem: str, preprocessor: Preprocessor, headers: Sequence[str], base: Layer | None
 ) -> Layer | None:
-    """Get or build the layer that includes `headers` after `base`. Return None if resuming from it is unsafe."""
+    """Get or build the layer that continues `base` with `headers`. Return None if the new layer is unsafe to use."""
     layer = Layer.named(stem)
 
     def make(branch: Workspace) -> None:

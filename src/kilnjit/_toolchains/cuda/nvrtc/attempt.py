@@ -62,7 +62,7 @@ class Attempt:
         return self._compile(unit)
 
     def _obtain_pch(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Reason | None:
-        """Give the worker a PCH, from the cache if possible. If the PCH is compiled instead, return the outcome."""
+        """Give the worker a PCH. Return None if it came from the cache, or else the outcome of compiling it."""
         entry = self.stored_entry = stored_pch.entry_for(self.worker, self.workspace)
         if not entry:
             return self._make_pch(unit)
@@ -147,11 +147,11 @@ class Attempt:
             flags[0] = flags[0].replace("-arch=sm_", "-arch=compute_")
         if unit.use_pch:
             flags.append(f"--use-pch={stored_pch.FILE}" if has_pch else f"--create-pch={stored_pch.FILE}")
-        # Decoding removes a byte order mark and lone CRs, which NVRTC cannot read. The observer cleans the headers.
+        # NVRTC misreads a byte order mark and lone CRs. Decoding fixes the source, and observer.c fixes the headers.
         text = io.TextIOWrapper(io.BytesIO(self.source.text), "utf-8-sig", "surrogateescape").read()
         text = text.replace("\0", " ")  # NVRTC takes a C string, which would end at the first NUL.
-        # After a failed compile with a PCH, the worker's next compile can crash. A failed batch is retried in halves,
-        # so compile batches in a fork to keep the worker usable. For a single variant, skip the fork to save time.
+        # After a failed compile with a PCH, the worker's next compile can crash. A failed batch of kernels is retried
+        # in halves, so compile a batch in a fork to keep the worker usable. For one kernel, skip the fork to save time.
         is_batch = len(self.recipe.entries or ()) > 1
         return {
             "action": "compile",

@@ -37,7 +37,7 @@ def entry_for(worker: Worker, workspace: Workspace) -> LargeFile | None:
 
 
 def stamps(seen: Observation, workspace: Workspace) -> bytes:
-    """Return the stamps of the files that were read, and of the paths that were searched but did not exist."""
+    """Return the stamps (stat results) of the files that were read, and of the paths that were tried but missing."""
     return file_state.stamps(sorted(seen.read | seen.missing), workspace.links)
 
 
