@@ -18,8 +18,8 @@ class Frame {
   // Flags for the work that an argument still needs once the call's context and stream are known.
   enum Need : uint8_t {
     kHostMemory = 1,      // Host memory in a call that uses a device. It may have to be pinned.
-    kOrdering = 2,        // The array's library has no current stream. Ask it to make the call's stream wait.
-    kCurrentStream = 4,   // A placeholder for the current stream.
+    kOrdering = 2,        // Its framework has no current stream, so ask it to make our stream wait for the array.
+    kCurrentStream = 4,   // The argument stands for the current stream, whose handle is filled in later.
     kKeepingAlive = 8,    // Without an extra reference, the memory could be reused while the device still needs it.
     kManagedMemory = 16,  // Managed memory, which host code may read only once the device has finished.
     kDeviceCopy = 32,     // A struct that a kernel takes by pointer. It must be copied from this frame to the device.
@@ -33,7 +33,7 @@ class Frame {
 
   // The address of an argument's packed bytes. Callers write numbers here directly, using numbers.h.
   void* packed(size_t index) const { return arguments_[index]; }
-  // The buffer in which a struct is assembled from a dict or tuple. If `index` is a field, the field's address in it.
+  // Where a struct is assembled from a dict or tuple. If `index` names a struct's field, returns that field's address.
   char* struct_bytes(size_t index) const { return scratch_.data() + plan_.parameters[index].struct_offset; }
 
   // The fast path for a pointer or kilnjit::Tensor parameter. Returns false if anything is unusual or wrong. The caller
@@ -85,7 +85,7 @@ class Frame {
   std::optional<void*> stream_argument() const { return stream_argument_; }
 
   // Calls `use` with an array of pointers to the arguments, substituting `stream` for each current-stream placeholder.
-  // Several threads may run the same kilnjit.Step and so share its frame, which is why the frame is not modified.
+  // Does not modify the frame, because several threads may run the same bound call (kilnjit.Step) and share its frame.
   template <class Use>
   auto with_arguments(void* stream, Use&& use) const {
     if (!any_needs(kCurrentStream)) return use(arguments_);

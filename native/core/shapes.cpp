@@ -29,7 +29,8 @@ bool ArrayRule::can_follow_strides(const Array& array) const {
   int64_t strides[kMaxRank];
   array.element_strides(strides);
   if (named_axes.empty()) return true;
-  // A kernel that is passed the last stride may support the other axes in any order, but cannot know about their gaps.
+  // An axis is *named* if the kernel is passed its stride. If the last axis is named, the kernel may expect a permuted
+  // layout, so allow any order of axes. It must still derive the unnamed strides from sizes, so those can have no gaps.
   if (is_named(array.ndim - 1)) {
     for (int axis = 0; axis < array.ndim; ++axis) {
       if (!is_named(axis) && has_gaps(array, strides, axis)) return false;

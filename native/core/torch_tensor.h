@@ -47,7 +47,7 @@ struct Metadata {
   uint64_t dispatch_keys;
 };
 
-// A probe tensor, with the values that torch's public interface reports for it. The layout tests compare against these.
+// A sample tensor, with the values that torch's public interface reports for it. Layout tests compare against these.
 struct KnownTensor {
   const Tensor* tensor;
   uintptr_t impl;
@@ -90,7 +90,7 @@ bool has_memory(const Tensor& tensor, const dlpack::Tensor& description, int64_t
 // Refuses a tensor whose storage is too small for its elements.
 Array to_array(const Tensor& tensor, const dlpack::Tensor& description);
 
-// Returns true only if the tensor can neither require a gradient nor have a tangent.
+// Returns true only if it is certain that the tensor requires no gradient and has no forward-mode tangent.
 bool is_unknown_to_autograd(const Tensor& tensor);
 
 // Increments the tensor's version counter. Returns false if the caller must ask torch to do so instead.

@@ -33,12 +33,12 @@ std::string replacement(Edit edit, const std::string& spelling) {
     case Edit::kErase: return "";
     case Edit::kCloseStub: return "private: struct __kilnjit_stub { ~__kilnjit_stub(); } __kilnjit_stub_member; }";
     case Edit::kToEmptyBody:
-      // The host should never run this dummy body. If another declaration also marks the function `__host__`, the body
-      // is emitted, and `.error` fails the build. The endless loop avoids the need for a return value.
+      // A dummy body for a device function, which the host compiler normally does not emit. If another declaration adds
+      // `__host__`, the body is emitted, and `.error` fails the build. The endless loop replaces a return value.
       return R"({ __asm__(".error \"the host code needs the body of a device function\""); for (;;) {} })";
     case Edit::kToSemicolon: return ";";
     case Edit::kToPlaceholder:
-      // No call can match the placeholder, since its template parameter cannot be deduced.
+      // Keeps a dropped function's name declared. No call can match it, since its template parameter cannot be deduced.
       return "extern \"C++\" template <template <int, int, int> class> void " + spelling + "();";
     case Edit::kToEmptyVariable:
     case Edit::kToEmptyDeviceVariable: {

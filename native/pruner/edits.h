@@ -11,10 +11,10 @@ enum class Edit : uint8_t {
   kDrop,
   kKeep,
   kPrependUsed,    // Make the compiler emit this function even if nothing calls it.
-  kPrependInline,  // Add `inline` to a virtual function whose body is removed.
+  kPrependInline,  // Keep a virtual function inline when its body is removed, so that the vtable is still emitted.
   kPrependExtern,  // Turn an explicit instantiation into a declaration.
   kErase,          // Remove one token from a declaration that is kept.
-  kCloseStub,      // Replace the closing brace of a stub. See stubs.h.
+  kCloseStub,      // Replace the closing brace of a class that is cut down to its constructors. See stubs.h.
   kToEmptyBody,    // Replace the opening brace of a device function with a dummy body, for the host compiler.
   kToSemicolon,    // Replace a function's opening brace with `;`, leaving only a declaration.
   // These three replace the name token of a dropped function or constant with a dummy declaration. See completion.cpp.

@@ -45,7 +45,7 @@ struct Entry {
 // The types that a class's constructors convert from.
 struct ConversionSources {
   bool has_anything = false;    // Any type at all may convert.
-  std::vector<Symbol> classes;  // Otherwise, an argument must have one of these classes or enums.
+  std::vector<Symbol> classes;  // Otherwise, the argument's type must be one of these classes or enums.
 };
 
 // A summary of all the declarations of one symbol.

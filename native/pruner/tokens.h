@@ -49,7 +49,7 @@ struct Token {
 struct Marker {
   std::string_view quoted_file;
   bool is_system;   // The compiler gives no warnings for this text.
-  bool is_library;  // The file belongs to one of the Libraries, so its declarations may be dropped.
+  bool is_library;  // The file is a library's header (see libraries.h), so its declarations may be dropped.
 };
 
 // A UsersMacro is a `#define` or an `#undef` in one of the user's files. Preprocessing with -dD preserves these lines.
@@ -82,7 +82,7 @@ class Unit {
   Word word(Position at) const { return tokens[at].word; }
   Kind kind(Position at) const { return kinds_[tokens[at].word]; }
   std::string_view spelling(Position at) const { return {text.data() + tokens[at].offset, tokens[at].length}; }
-  // Compare the length and the first character first, which avoids nearly every call to memcmp.
+  // Checking the length and the first character avoids nearly every call to memcmp.
   bool is(Position at, std::string_view expected) const {
     const Token& token = tokens[at];
     return token.length == expected.size() && text[token.offset] == expected[0] && spelling(at) == expected;

@@ -20,7 +20,7 @@ Use Arguments::use_of(size_t index) const {
   if (!parameter.is_written) return Use::read;
   if (parameter.takes_description) return parameter.takes_read_only ? Use::unknown : Use::written;
   if (parameter.kind != Kind::tensor_map) return Use::written;
-  // If an operator made the map, the operator knows whether the array is written, and tells torch itself.
+  // If a kilnjit.op made the tensor map, report only a read: the op knows about any write, and tells torch itself.
   return is_operators_map(values_[index]) ? Use::read : Use::unknown;
 }
 
@@ -69,7 +69,7 @@ void Arguments::order_arrays_before(void* stream) {
   for (size_t index = 0; index < count_; ++index) {
     if (!frame_.needs(index, Frame::kOrdering)) continue;
     const Framework producer = frame_.producer(index);
-    // Reading a DLPack array makes the default stream wait for the array, so a fresh read needs no second wait.
+    // __dlpack__ makes the default stream wait for the array. If this call has just invoked it, do not wait again.
     const bool was_just_read = !is_bound_ && !is_tensor_map(values_[index]);
     if (!stream && producer == Framework::dlpack && was_just_read) continue;
     try {

@@ -1,4 +1,4 @@
-// Defines the base class of kilnjit.Tuned. It forwards each call to the function chosen for the call's CallKind.
+// The base class of kilnjit.Tuned. Similar calls form a *kind*, and each call goes to the function chosen for its kind.
 #include <algorithm>
 
 #include "python/argument_kinds.h"
@@ -14,7 +14,7 @@ struct ByKind {
   vectorcallfunc vectorcall;
   // Maps a kind to (function, keyword names, keyword values). Python fills this dict.
   PyObject* targets;
-  uint64_t exact_positions;  // A bit mask of the arguments that are enum values.
+  uint64_t exact_positions;  // A bit mask of the enum arguments. Each value of such an argument is a separate kind.
 };
 
 PyTypeObject by_kind_type =

@@ -47,7 +47,7 @@ void OpCall::read(size_t index) {
       hold.reset();
       if (!read_array(object, exporter_of(object), array, hold)) refuse("type");
     }
-    // Only Python can identify a device that has no DLPack device type.
+    // kExtDev means a device that DLPack has no code for. Read the tensor again through Python, which can identify it.
     if (array.device_type == dlpack::kExtDev && exporter_of(object) == Exporter::torch) {
       Hold& hold = holds_[hold_count_++];
       hold.reset();
@@ -89,8 +89,8 @@ void OpCall::bind_shapes() {
   }
 }
 
-// Records each array's alignment, assuming the minimum for outputs and copies. Runs before the outputs are allocated,
-// so that all of a call's expressions see the same alignments.
+// Records each array's alignment. New outputs and copies count as having the minimum alignment of a new array, even
+// once they are allocated, so that all of a call's expressions see the same alignments.
 void OpCall::note_alignments() {
   const int64_t of_new_array = arrays_[0].device < 0 ? kNewHostAlignment : kNewDeviceAlignment;
   for (size_t index = 0; index < array_count(); ++index) {

@@ -1,6 +1,6 @@
 // The methods of OpCall that handle arrays that share memory. A call must behave as if it read all inputs before
-// writing. So an overlapping input is copied if the operator declares its shape. Any other conflict is refused,
-// including one with an array inside a struct or a container.
+// writing. So an input that overlaps a written array is copied, provided that the kilnjit.op declares the input's
+// shape. Any other conflict is refused, including one with an array inside a struct or a container.
 #include <deque>
 
 #include "core/overlap.h"
@@ -120,7 +120,7 @@ PyObject* OpCall::find_overlap_with_named(const Array& array, bool is_written) c
   return nullptr;
 }
 
-// Refuses overlaps with arrays that have no declared shape. The function may use any part of one, so a copy is unsafe.
+// Refuses overlaps with an array of undeclared shape. Copying it is unsafe: we cannot tell what memory the callee uses.
 [[gnu::noinline]] void OpCall::refuse_overlaps_with_other_arrays() {
   const std::vector<ArgumentRule>& rules = variant_->arguments;
   const auto is_given = [&](const ArgumentRule& rule) {
@@ -179,7 +179,7 @@ bool OpCall::may_have_nested_overlap() const {
   }
 }
 
-// `constant` is an entry of the operator's `values`. It may be an array, or contain arrays.
+// `constant` is an entry of kilnjit.op's `values=`. It may be an array, or contain arrays.
 [[gnu::noinline]] void OpCall::refuse_overlaps_with_constant(PyObject* constant) {
   for_each_array_in(constant, [&](PyObject* object, const Array& array) {
     PyObject* other_name = find_overlap_with_named(array, false);

@@ -42,11 +42,11 @@ struct PythonPlan : Plan {
   Ref wrap_result;
   Ref refine;
   Ref mirror;
-  // The previous plan, if `refine` replaced it. Kept alive because steps and other threads may still be using it.
+  // The previous plan, if `refine` replaced it. Kept because bound calls and other threads may still be using it.
   std::unique_ptr<PythonPlan> replaced;
 };
 
-// Returns the table of a Platform of kilnjit/_devices/platform.py.
+// Returns the DeviceTable that belongs to a Python Platform object (kilnjit/_devices/platform.py).
 const DeviceTable& table_of(PyObject* platform);
 
 }  // namespace kilnjit

@@ -18,7 +18,7 @@ constexpr int kNumpyWriteable = 0x400;
 // np.broadcast_arrays sets this flag on arrays that still claim to be writable, but should not be written.
 constexpr unsigned kNumpyWarnOnWrite = 1u << 31;
 
-// Returns the element for one of NumPy's built-in number types. For any other type, the size is 0.
+// Returns the dtype and size of one of NumPy's built-in number types. For any other type, the size is 0.
 Element builtin_element(int type_number) {
   using enum Dtype;
   // C's long and long long have separate type numbers, so the 64-bit integers appear twice.
@@ -102,7 +102,7 @@ PyObject* export_dlpack(PyObject* object, Exporter exporter) {
   static PyObject* keywords = checked(Py_BuildValue("(NN)", intern("stream"), intern("max_version")));
   static PyObject* version = checked(Py_BuildValue("(ii)", 1, 0));
   static PyObject* do_not_wait = checked(PyLong_FromLong(-1));
-  // The call runs on CuPy's current stream, so nothing needs to wait for a CuPy array.
+  // A call with a CuPy array runs on CuPy's current stream, so it is already ordered after the array's pending work.
   const bool skips_waiting =
       exporter == Exporter::cupy || (exporter == Exporter::dlpack && would_break_capture(object));
   PyObject* args[] = {object, skips_waiting ? do_not_wait : Py_None, version};

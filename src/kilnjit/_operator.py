@@ -29,7 +29,7 @@ class Op(BaseOp):
 
     def __init__(self, callee: Callee, declared: Spec, tuned: OpCandidates | None = None) -> None:
         self._tuned = tuned
-        if tuned:  # Tuned names have values only in a candidate, so initialise from the first candidate.
+        if tuned:  # The parameters in `tune=` have values only in a candidate, so initialise from the first one.
             super().__init__(tuned.first._callee, tuned.first._spec, tuned.first._scanned)
         else:
             super().__init__(callee, declared)

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     # Picks an overload or a template variant from the dtypes of a call's arguments. See deduction.choose.
     Chooser = Callable[[Sequence[str], Sequence[str], int], "_LibraryCallable"]
 
-# Hooks that run before each callable's first call. Modules that this one must not import register them here.
+# Hooks that run before each callable's first call. Higher layers add them, since this module cannot import those.
 first_call_hooks: list[Callable[[], None]] = []
 
 
@@ -70,14 +70,14 @@ class _LibraryCallable(_core.Callable):
         cls.__signature__ = _Described(None, "signature")  # type: ignore[attr-defined]
 
     def __init__(self, program: Program, name: str | None, const_names: Collection[str] = ()) -> None:
-        """`const_names` lists parameters to treat as const, because an operator declares them as read-only."""
+        """`const_names` lists parameters to treat as const, because a `kilnjit.op` declares them as read-only."""
         self._program = program
         self._const_names = const_names
         if name is not None:  # Normalise the spelling.
             name = template_args.join_name(*template_args.split_name(name))
         self._name = name
         self._by_program: dict[Program, Self] = {}
-        # The binary that was actually loaded. After an undefined symbol, this is a smaller rebuild of the original.
+        # The binary that was loaded. If the original had an undefined symbol, it is a rebuild without unreachable code.
         self._loaded: Found | None = None
         self._mirror: Mirror | None = None
 

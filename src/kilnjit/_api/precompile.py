@@ -70,7 +70,7 @@ def precompile(
         outcomes = dict(zip(work, run(list(work.values()), jobs, executor), strict=True))
         if path:
             _write_bundle(path, list(work))
-        # A binary built by a batch or a worker looks like a cache hit to compile(), so correct the `cached` flag.
+        # compile() reports a cache hit for a binary that a batch or a worker has just built, so correct `cached`.
         results = (outcomes[item] for item in given)
         return [dataclasses.replace(compiled, cached=False) if is_new else compiled for compiled, is_new in results]
 
@@ -78,7 +78,6 @@ def precompile(
 
 
 def _in_background(build: Callable[[], list[Compiled]]) -> Future[list[Compiled]]:
-    """Run the build in a daemon thread, and return its Future."""
     future: Future[list[Compiled]] = Future()
     future.set_running_or_notify_cancel()
 

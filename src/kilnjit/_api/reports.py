@@ -38,7 +38,7 @@ def _kernel_resources(binary: Binary, entry: EntryPoint | None) -> list[dict[str
 
 
 def resources(binary: Binary, entry: EntryPoint | None) -> dict[str, int] | None:
-    """Return each resource's maximum usage over the kernels, or None if there is no kernel or a figure is unknown."""
+    """Return each resource's maximum usage over the kernels. Return None if there is no kernel or one is unreported."""
     per_kernel = _kernel_resources(binary, entry)
     if not per_kernel or not all(per_kernel):
         return None

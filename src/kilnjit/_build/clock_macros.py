@@ -1,4 +1,4 @@
-"""Detects __DATE__, __TIME__ and __TIMESTAMP__. A build that uses them is not cached, as they would go stale."""
+"""Detects __DATE__, __TIME__ and __TIMESTAMP__. A build that uses them is not cached: the time would go stale."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def why_uncacheable(recipe: Recipe, headers: Mapping[str, str], settings: Settin
 
 
 def is_the_reason(reason: str) -> bool:
-    """Say whether `reason` is a clock macro. Such a build can still be bundled, since all its inputs are known."""
+    """Say whether `reason` came from `why_uncacheable`. Such a build can be bundled, since all its inputs are known."""
     return reason.endswith(_END_OF_REASON)
 
 

@@ -43,7 +43,7 @@ class Compilation:
             log.info(f"building {variant.key.label} with {variant.toolchain.name}: {reason}")
 
     def run(self, settings: Settings, objects: Sequence[Artifact] = ()) -> None:
-        """Compile. For a recipe with several sources, only link the already compiled `objects`."""
+        """Build the binary. If the recipe has several sources, they are already compiled, so just link `objects`."""
         recipe = self._variants[0].recipe
         if len(self._variants) > 1:
             entries = [entry for variant in self._variants for entry in variant.recipe.entries or ()]
@@ -56,7 +56,7 @@ class Compilation:
         log.info(f"built {recipe.label} in {self._seconds:.2f} s")
 
     def publish(self) -> list[Artifact]:
-        """Store each variant as if it had been built alone, in the cache and in the remote tier."""
+        """Store each variant as if it had been built alone, in the local cache and in the remote cache."""
         published = []
         for variant, reason in zip(self._variants, self._reasons, strict=True):
             artifact = self._artifact
@@ -71,9 +71,9 @@ class Compilation:
     def _compile_until_stable(self, recipe: Recipe, settings: Settings, objects: Sequence[Artifact]) -> None:
         """Compile, and repeat if an input file changed during the compile.
 
-        The inputs are known only after the first compile, so an input counts as changed if its timestamp is later than
-        the compile's start. Later attempts compare each file's stamp (inode, size and times) before and after the
-        compile, which works even if the filesystem's clock is wrong.
+        The first attempt cannot know its inputs in advance, so it counts an input as changed if the file is dated after
+        the compile's start. Retries compare each file's stamp (inode, size and times) before and after the compile.
+        That comparison works even if the filesystem's clock is wrong.
         """
         links = {**recipe.links, **self._toolchain.links}
         object_inputs, _ = file_state.merge(part.inputs for part in objects)
@@ -97,7 +97,7 @@ class Compilation:
         if problem:
             log.warn_once(problem, f"{problem}, so this build of {recipe.label} is not cached.")
         else:
-            # Prefer any other reason to a clock macro. Reporting the macro would wrongly allow the build in a bundle.
+            # Pick a reason such as __DATE__ last. Bundles accept builds with that reason, so it must not hide another.
             reasons = [part.why_uncacheable for part in objects if part.why_uncacheable]
             problem = min(reasons, key=clock_macros.is_the_reason, default="")
         binary, suffix, report, ptx = output

@@ -84,7 +84,7 @@ def from_sources(
         framework=framework,
     )
     if framework and is_linked:
-        # torch passes compile flags only with -c, so link flags among them have no effect. Move those flags back.
+        # In torch's own builds, link flags among the compile flags never reach the linker. To match, undo the move.
         count = len(among_compile_flags)
         flags_and_ignored = (*recipe.flags, *recipe.link_flags[:count])
         recipe = recipe._replace(flags=flags_and_ignored, link_flags=recipe.link_flags[count:])
@@ -134,7 +134,7 @@ class _Links:
 
 
 def _run_paths(link_flags: Sequence[flags.Word]) -> tuple[str, ...]:
-    """Return the folders of the linked shared libraries, for the rpath. They put absolute paths into the cache key."""
+    """Return the folders of the linked shared libraries, for the rpath. These absolute paths enter the cache key."""
     libraries = [flags.library_file_name(word.text) for word in link_flags if word.text.startswith("-l")]
     shared_libraries = [name for name in libraries if ".so" in name]
     folders = []

@@ -27,7 +27,7 @@ def check(keyed: lookup.KeyedRecipe, store: Store, bundle_misses: Sequence[str])
 
 
 def without_compiler(error: ToolchainError, recipe: Recipe, settings: Settings, bundle_misses: list[str]) -> Error:
-    """Return the error to raise when no compiler is found. Cache keys need the compiler, so the cache is unusable."""
+    """Return the error for a missing compiler. Even the cache is unusable then, as its keys identify the compiler."""
     if settings.compile_policy == "forbid":
         message = _not_prebuilt(recipe, bundle_misses, f"the cache cannot be searched, since {error}")
         return NotPrebuiltError(f"{message} {_FORBIDDEN}")

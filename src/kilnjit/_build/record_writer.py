@@ -1,4 +1,4 @@
-"""Logs the recipes and tuning choices that a run uses to the KILNJIT_RECORD file, the *record*, for prebuilding."""
+"""Writes the *record*: the KILNJIT_RECORD file, which lists a run's recipes and tuning choices for `prebuild`."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ def _starts_like_record(head: bytes) -> bool:
 
 def _as_recorded(source: Source, recipe: Recipe) -> Source:
     """Drop the source's text if the source is a user file, since `prebuild` will read that file."""
-    # With line information, an inline source becomes a file in the cache. That is not a user file, so keep its text.
+    # A lineinfo or debug build writes an inline source to a file in the cache. That is no user file, so keep its text.
     folder = os.path.dirname(resolve(source.path, recipe.links))
     is_cached_copy = folder.endswith(f"/{SOURCES}/{source.name}-{digest(source.text)}")
     return source._replace(text=b"") if source.is_file and not is_cached_copy else source

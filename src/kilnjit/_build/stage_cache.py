@@ -28,7 +28,7 @@ from kilnjit._toolchains.workspace import Workspace
 
 # These toolchain properties affect only linking or which stages run, so they are left out of a stage's cache key.
 _ONLY_OF_WHOLE_BUILD = ("toolkit folder", "route")
-# Each edit of a source creates another large file. Keep only this many, so that binaries are not evicted instead.
+# Each source edit adds a version of a LargeFileEntry. Keep only this many, so that they do not crowd out binaries.
 _MAX_PER_NAME = 3
 _MAX_SHARE_OF_CACHE = 0.1
 
@@ -76,7 +76,7 @@ class StageCache:
         workspace.log += branch.log
         observed = ObservedInputs(branch.observation(), recipe, self._toolchain, self._settings)
         if observed.why_timed(self._settings, self.inputs) or not observed.is_reliable(start):
-            # The stage cannot be cached. Pass its inputs to the whole build, which will then rerun or go uncached.
+            # The stage cannot be cached. Add its inputs to the whole build's, so that it reruns or is not cached.
             workspace.observation().add(branch.observation())
             return
         inputs = dict(sorted(observed.state.items()))

@@ -61,7 +61,7 @@ def claim(path: str, what: str, timeout: float | None) -> Iterator[bool]:
 def _exclude_threads(path: str, token: object, waiter: _Waiter) -> bool:
     """Register the claim within this process. Return False if the waiter gives up first."""
     while _held.setdefault(path, token) is not token:
-        # Threads write no heartbeat. Pass the clock as an ever-changing one, so that only the timeout ends the wait.
+        # Threads write no heartbeat. Pass the time instead: it always changes, so the holder never looks stuck.
         if not waiter.sleep("another thread", time.monotonic()):
             return False
     return True
@@ -105,7 +105,7 @@ def _wait_for_holder(descriptor: int, waiter: _Waiter) -> bool:
 
 @contextlib.contextmanager
 def _heartbeat(descriptor: int) -> Iterator[None]:
-    """Keep rewriting the lock file. If it stops changing, waiters know the holder is stuck, with no shared clock."""
+    """Keep rewriting the lock file. Waiters detect a stuck holder by an unchanged file, so clocks need not agree."""
     stop = threading.Event()
 
     def beat() -> None:

@@ -27,7 +27,7 @@ class Encoded(bytes):
 
     kept: list[_core.Step]  # Bound calls that keep the pointed-to memory alive.
     arrays: list[tuple[object, bool]]  # (array, whether C++ may write to it) for each array that is pointed to.
-    copies: list[tuple[object, int, int]]  # (array, offset, size) of each copy. A bound call redoes them at each run.
+    copies: list[tuple[object, int, int]]  # (array, offset, size) of each copy. A bound call recopies before each run.
 
 
 class _Draft:
@@ -111,7 +111,7 @@ class Encoder:
         array = _core.describe(value)
         if array is None or element.kind not in (*numbers.NUMBER_KINDS, "record"):
             raise UnfitError(f"needs a list, but got {show(value)}.")
-        # Pack the array as a pointer to `element`, so that the call core checks its dtype and memory.
+        # Pack the array as a pointer to `element`, so that the C++ core checks its dtype and memory.
         is_typed = element.dtype in DTYPE_SIZES and element.text != "char"
         untyped = "struct" if element.kind == "record" else "byte"
         pointer = element._replace(kind="pointer", dtype=element.dtype if is_typed else untyped, const=True, align=1)

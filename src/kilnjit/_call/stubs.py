@@ -80,7 +80,7 @@ class Stubs:
         return address
 
     def _add_block(self) -> None:
-        """Map a larger block of stubs, since mappings per process are limited. Maximum-size blocks share one file."""
+        """Map a new block. Blocks grow, since a process has limited mappings. All maximum-size blocks map one file."""
         if self._size:
             _call_libc("madvise", self._start, self._size, mmap.MADV_DONTNEED)  # Pages fault back in when called.
         size = min(max(16 * self._size, _PAGE), _MAX_BLOCK_SIZE)

@@ -28,7 +28,7 @@ class _Storage:
 
 
 class UnionConverter:
-    """Checks a dict of fields. A tuple is first turned into a dict, taking the first member of each union."""
+    """Checks a dict of fields. A tuple is first turned into a dict. As in C, it sets the first member of each union."""
 
     def __init__(self, struct: Layout, shared: Set[str | None]) -> None:
         self._names = {field.name for field in struct.members}
@@ -59,7 +59,7 @@ class UnionConverter:
             if other := storage.overlapping(field):
                 raise UnfitError(f"got both {other.name!r} and {field.name!r}, which share storage.")
             storage.add(field)
-        if not self._names.issuperset(given):  # Let the call core report the unknown field name.
+        if not self._names.issuperset(given):  # Let the C++ core report the unknown field name.
             return
         for field in self._shared:
             if not storage.overlapping(field):

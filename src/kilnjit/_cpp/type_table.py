@@ -43,7 +43,7 @@ _LIBRARY_CLASS = (
     r"(cuda::)?std::(?!(array|pair|tuple|complex|atomic|byte|bitset|optional|chrono|integral_constant|barrier|latch"
     r"|counting_semaphore)\b).*|c10::(ArrayRef|basic_string_view|HeaderOnlyArrayRef)<.*|at::TensorAccessor<.*"
 )
-# CUDA's packed pairs have copy constructors, but those only copy the bytes.
+# These can be passed as plain structs. They have copy constructors, but those only copy the bytes.
 _PACKED = ("__half2", "__nv_bfloat162")
 # Dtypes to rename when they are the element type of a pointer or a tensor.
 _AS_ELEMENT = {"other": "struct", "quad": "object", "unsigned_char": "char"}

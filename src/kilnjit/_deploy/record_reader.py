@@ -135,7 +135,7 @@ def _find_roots(build: RecordedBuild, record_folder: str) -> list[str]:
     unmoved = [_find_folder(place, place.path) for place in build.places]
     in_working_folder = [_find_folder(place, place.from_work) for place in build.places]
 
-    # With source files, the project has moved if the two locations differ. Otherwise, only if a folder is missing.
+    # The project has moved if the first two locations differ or, if it has no source files, if a folder is missing.
     has_moved = with_record[0] != unmoved[0] if source_files else not all(map(os.path.isdir, unmoved))
     candidates = [unmoved, in_working_folder]
     if has_moved:

@@ -94,8 +94,9 @@ def _without_repeats(parts: Sequence[Any]) -> list[Any]:
 
 @functools.lru_cache(maxsize=64)
 def batchable(function: Callable[..., list[Any]]) -> Any:
-    """Make vmap retrace the function for a single item, since the items of a sharded batch vary along more mesh axes.
+    """Wrap the function so that vmap loops over the batch, and traces the function again for one item.
 
+    The new trace is needed because an item of a sharded batch varies along more mesh axes than the first trace saw.
     The wrapper is jitted and cached. Otherwise vmap and shard_map would recompile it on every call outside jit.
     """
     import jax

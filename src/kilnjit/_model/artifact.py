@@ -7,7 +7,7 @@ from kilnjit._system.paths import resolve
 
 
 class Declared(NamedTuple):
-    """Parts of a function's declaration that Signature lacks. They are scanned from source and compiler-verified."""
+    """Parts of a function's declaration that Signature lacks. They are read from source text, then compiler-checked."""
 
     template_names: tuple[str, ...]
     template_defaults: tuple[str, ...]  # Source text, like `defaults`. It is "" where there is no default.
@@ -29,7 +29,7 @@ class EntryPoint(NamedTuple):
 class Variable(NamedTuple):
     name: str
     symbol: str
-    # True if it appears to be writable and declared in user files. A capture saves or mentions such a variable.
+    # True if it seems writable and declared in user files. Capturing a call for replay saves it, or notes its absence.
     is_state: bool
 
 
@@ -63,8 +63,8 @@ class Report(NamedTuple):
     kernels: dict[str, dict[str, int]] = {}
     command: tuple[str, ...] = ()
     log: str = ""
-    # (source name, reason) for each source that could be pruned of unused declarations for a faster compile. The reason
-    # says why the source was compiled in full instead, and is "" if it was pruned.
+    # (source name, reason) for each source that is eligible for *pruning*: dropping unused declarations to compile
+    # faster. The reason is "" if the source was pruned. Otherwise it says why the source was compiled in full.
     routes: tuple[tuple[str, str], ...] = ()
     variable_uses: tuple[VariableUse, ...] | None = None  # None if they are not known.
 
@@ -84,7 +84,7 @@ class Artifact(NamedTuple):
     binary: bytes
     suffix: str
     report: Report
-    inputs: dict[str, str]  # Path -> state of each other file the build depends on. See _system/file_state.py.
+    inputs: dict[str, str]  # Path -> state (_system/file_state.py) of each dependency other than the sources.
     links: dict[str, str]  # Paths in `inputs` may start with a symlink such as "_kj0". Maps each to its folder.
     ptx: bytes | None = None  # Set only by a fresh build. On a cache hit, the PTX is read on demand.
     path: str | None = None  # None if the binary could not be stored.

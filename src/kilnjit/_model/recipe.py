@@ -1,6 +1,6 @@
 """Defines the Recipe, which holds everything that a build is made from, as frozen data.
 
-These classes are named tuples and not dataclasses. Importing `dataclasses` would make a warm start 50% slower.
+These classes are named tuples and not dataclasses. Importing `dataclasses` would slow a fully cached start by 50%.
 """
 
 import itertools
@@ -19,15 +19,15 @@ LINK_PREFIX = "_kj"
 LINK = r"_kj[a-z]*\d*"  # Matches a link's name, such as "_kj0" or "_kjtorch".
 TEXT_FOLDER = "_kjtext"  # Inline sources are written to this subfolder of the compiler's working folder.
 
-DEVICE_CODE = "cubin"  # A kernels-only binary for any device, not just CUDA. The API and stored files fix the name.
+DEVICE_CODE = "cubin"  # Any device's kernels-only binary, not just CUDA's. The API and stored files use this name.
 KINDS = ("object", "shared", "executable", DEVICE_CODE, "ptx")
 STAGE = "stage"  # Internal kind, for the intermediate files of one build stage.
 FEATURES = ("fast_math", "lineinfo", "debug", "lto")
-# Internal feature that marks device code which is only an input to a device link, or is never loaded.
+# Internal feature for device code that needs no device link of its own: it is an input to one, or is never loaded.
 UNLINKED = "unlinked"
 # Makes the linker drop code that is unreachable from the functions bound for Python.
 DROP_UNREACHABLE = "-Wl,--gc-sections"
-# The first C++ flag of a torch extension, because torch's own builds do not optimise by default.
+# Goes first among a torch extension's C++ flags, to match torch's own builds, which do not optimise by default.
 NO_OPTIMISATION = "-O0"
 _RELOCATABLE_FLAGS = ("-rdc", "-rdc=true", "--relocatable-device-code", "--relocatable-device-code=true", "-dc")
 _TORCH_FILE_NAMES = {"c++": "main.cpp", "cuda": "cuda.cu"}
@@ -163,7 +163,7 @@ class Recipe(NamedTuple):
         return self._replace(flags=tuple(flag for flag in self.flags if flag not in ignored)), ignored
 
     def as_compiled(self) -> "Recipe":
-        """Return the recipe to compile: ignored flags removed, and an extension's inline sources renamed as in torch.
+        """Return the recipe after `split_ignored_flags`, with an extension's inline sources named as torch names them.
 
         Fixed names like main.cpp keep the module's name out of `__FILE__`, so equal sources share cached build stages.
         """

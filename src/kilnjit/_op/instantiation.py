@@ -1,4 +1,4 @@
-"""Works out the template arguments of an operator's variants."""
+"""Works out the template arguments with which a `kilnjit.op` instantiates its C++ function."""
 
 from __future__ import annotations
 

@@ -2,7 +2,7 @@
 
 
 class Counter:
-    """Has no lock, which a fork could leave held. None is needed: Python does not switch threads within `+=`."""
+    """Needs no lock, since Python does not switch threads within `+=`. A lock could also be left held by a fork."""
 
     def __init__(self) -> None:
         self.count = 0

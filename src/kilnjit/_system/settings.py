@@ -37,11 +37,11 @@ class Settings(NamedTuple):
     env: Mapping[str, str]
     first_roots: tuple[str, ...] = ()  # Cache roots that take precedence over those in KILNJIT_CACHE_DIR.
     timeout: float = DEFAULT_TIMEOUT
-    # Where to keep build folders for inspection. "" means the temporary folder, and None means delete them.
+    # Where to keep build folders for inspection. "" keeps them in the temporary folder. None means they are deleted.
     keep: str | None = None
     print_commands: bool = False
     has_arch_option: bool = False
-    # If a build with pruned torch headers (the "short route") has failed, the reason.
+    # Why an earlier attempt with pruned torch headers (the "short route") failed, or "" if none has failed.
     short_route_problem: str = ""
     keeps_all_bodies: bool = False  # When pruning, keep every function body instead of guessing which are called.
 
@@ -96,7 +96,6 @@ class Settings(NamedTuple):
         return [os.path.abspath(path) for path in paths if path.startswith("/") or working_folder()]
 
     def without(self, *names: str) -> "Settings":
-        """Return a copy of these settings with the named variables unset."""
         return self._replace(env={name: value for name, value in self.env.items() if name not in names})
 
     def with_toolchain_of(self, other: "Settings") -> "Settings":
@@ -170,7 +169,7 @@ class Settings(NamedTuple):
     def which(self, program: str) -> str | None:
         """Return the absolute path of a program, or None if it is not found.
 
-        shutil.which is not used because importing shutil would take a fifth of the time of a fully cached start.
+        shutil.which is not used because importing shutil would take a fifth of the start-up time when all is cached.
         """
         folders = [""] if "/" in program else self.search_path
         for folder in folders:

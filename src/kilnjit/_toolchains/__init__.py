@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def get(name: str) -> Backend[Any]:
-    """Return the named back end. Back ends are imported lazily, so a warm start imports only the one in use."""
+    """Return the named back end. Back ends are imported lazily, so a process imports only those that it uses."""
     backend: Backend[Any] = importlib.import_module(f"{__name__}.{name}.backend").BACKEND
     return backend
 
@@ -43,7 +43,7 @@ def parse_target(text: str, origin: str) -> tuple[Backend[Any], tuple[str, ...]]
 
 
 def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[Any]:
-    """Find the recipe's toolchain. Add links to the folders of the recipe's framework (torch), if there is one."""
+    """Find the recipe's toolchain. If the recipe builds against torch, add torch's folders to `links`."""
     toolchain = get(recipe.backend).find_toolchain(recipe, settings, cached_probe)
     if recipe.may_be_pruned and settings.why_full_build:
         toolchain = toolchain._replace(identity=toolchain.identity | {"route": "full build"})

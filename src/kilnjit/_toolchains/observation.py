@@ -41,7 +41,7 @@ _DEPFILE_WORD = r"(?:\\ |[^ \t])(?:\\ |[^ ])*"  # A word ends at the first space
 
 @dataclass
 class Observation:
-    """The paths that a build used. Each is absolute, or starts with the name of one of the workspace's links."""
+    """The paths that a build used. Each is absolute, or starts with the name of a symlink in the build folder."""
 
     read: set[str] = field(default_factory=set)  # The files that were read, such as headers and libraries.
     tools: set[str] = field(default_factory=set)  # The programs that ran, and their configuration files.
@@ -77,7 +77,7 @@ class Observation:
 
 @dataclass
 class _ProgramEvents:
-    """The events of one program. A program that opened nothing in the workspace is a wrapper or a compiler driver."""
+    """One program's events. If it opened nothing in the build folder, it is taken for a wrapper or compiler driver."""
 
     paths: dict[str, set[str]] = field(default_factory=lambda: collections.defaultdict(set))  # By event.
     uses_workspace: bool = False
@@ -100,7 +100,7 @@ class Observer:
         return {
             "LD_PRELOAD": f"{settings.get('LD_PRELOAD')} {_preloadable_path()}".strip(),
             "KILNJIT_OBSERVER_LOG": self._log,
-            # A compiler cache would skip the real compiler, and the cache's key omits some of the compiler's inputs.
+            # Bypass ccache and sccache. A hit would hide the compiler's reads, and their keys omit some of its inputs.
             "CCACHE_DISABLE": "1",
             "SCCACHE_RECACHE": "1",
         }

@@ -1,8 +1,9 @@
-"""Times the candidates on one real call, and checks them against the reference for that *kind* (group) of calls.
+"""Times the tuning candidates on one real call, and checks their outputs against those of a reference implementation.
 
-*Settling* a kind decides which candidates are correct for it. The candidates run on a few synthetic calls (*probes*),
-and on the real call, if any. A candidate must match the reference in every run, and at least one run must be
-*conclusive*: the inputs are not constant, and the outputs are not all 0 or NaN. Nearby kinds are then settled too.
+A *kind* is a group of similar calls, such as those with similar sizes. *Settling* a kind decides which candidates are
+correct for it. They run on a few synthetic calls (*probes*), and on the real call if it is of that kind. A candidate
+must match the reference in every run. At least one run must be *conclusive*: the inputs are not constant, and the
+outputs are not all 0 or NaN. After the real call's kind, similar kinds are settled in advance.
 """
 
 from __future__ import annotations
@@ -21,8 +22,8 @@ from kilnjit._tune.reference_checks import ReferenceChecks
 from kilnjit._tune.store import CandidateOutcome
 from kilnjit.errors import ArgumentError, CaptureError, CompileError, LaunchError, LoadError
 
-# Time budgets for settling other kinds in advance. Likely kinds get the time that the real call took to tune, but at
-# least _LIKELY_SECONDS. Unlikely kinds get _UNLIKELY_FRACTION of the real call's tuning time.
+# Time budgets for settling kinds in advance. Kinds that are likely to be called get as long as the real call took to
+# tune, but at least _LIKELY_SECONDS. The other kinds get _UNLIKELY_FRACTION of the real call's tuning time.
 _LIKELY_SECONDS = 0.5
 _UNLIKELY_FRACTION = 0.2
 
@@ -113,7 +114,7 @@ class Investigation:
 
     def _note_times(self, first: Candidate, results: dict[Candidate, RunResult]) -> None:
         self.has_timed = True
-        # Stored times may be for other sizes. Scale the new ones by the reference's two times, to make them comparable.
+        # Stored times may be for other sizes. To compare, scale the new times by `first`'s stored time / its new time.
         earlier = self._evidence.of(first).seconds
         scale = earlier / (results[first].seconds or earlier) if earlier else 1.0
         for candidate, result in results.items():
@@ -136,8 +137,9 @@ class Investigation:
             for candidate, result in found.items():
                 is_conclusive = result.is_conclusive and probe.wide_kind == call.wide_kind
                 results[candidate].append(result._replace(is_conclusive=is_conclusive))
-            # This probe's sizes are not divisible by 3, 5 or 7, so passing it covers the wide kind, which ignores those
-            # factors. The wide kind is also covered if the candidates' conditions reject such sizes.
+            # A *wide kind* merges the kinds that differ only in whether 3, 5 or 7 divide the sizes. This probe's sizes
+            # have no such factor, the hardest case. So the verdict holds for the wide kind if the probe was conclusive,
+            # or if no candidate accepts such sizes.
             if probe.has_least_sizes and (not running or any(result.is_conclusive for result in found.values())):
                 kind = call.wide_kind
         for candidate in results:
@@ -159,7 +161,7 @@ class Investigation:
             if not measurement.is_steady(probe, reference, data):
                 return {}
             if probe is self._call and measurement.survey.is_uniform and data.style == Style.SIGNED:
-                # The real call's inputs were constant, so this is the first chance to outvote the reference.
+                # The real inputs were constant, so only now can candidates that agree show the reference to be wrong.
                 self._checks.count_votes(reference, results, data)
         where = f" on random data for {probe.label}"
         return {
@@ -171,7 +173,7 @@ class Investigation:
         evidence = self._evidence
         outcome, name = evidence.of(candidate), evidence.comparison(call, candidate, kind)
         failures = [result for result in results if result.verdict != Verdict.AGREES]
-        # A candidate that fails only some calls of one kind cannot be trusted on any kind, so drop it.
+        # If a candidate passes some calls of a kind and fails others, kinds do not predict its failures, so drop it.
         if failures and len(failures) < len(results):
             self._drop(candidate, failures[0])
         elif not failures and any(result.is_conclusive for result in results):

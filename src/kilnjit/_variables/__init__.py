@@ -1,4 +1,4 @@
-"""Makes all the binaries of one library use the same variables, or refuses the call. Start at library_state.py.
+"""Makes a library's binaries share their C++ variables, and refuses a call if they cannot. Start at library_state.py.
 
 Each template instantiation is a separate binary, and so starts with its own copy of the source's variables.
 

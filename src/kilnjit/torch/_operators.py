@@ -31,8 +31,8 @@ def custom_op(
 
     A Function or Kernel is built now, to learn its signature. The operator takes the C++ parameters, except streams and
     the names in `outputs` and `computed`. `outputs` maps each output parameter to a function that allocates the tensor.
-    Each `computed` entry and launch keyword is a constant or a function. These functions receive the parameters that
-    they name, as in `outputs={"y": lambda x: torch.empty_like(x)}`.
+    Each `computed` entry and launch keyword is a constant or a function. All these functions receive the operator's
+    arguments by parameter name, as in `outputs={"y": lambda x: torch.empty_like(x)}`.
     """
     import torch
 

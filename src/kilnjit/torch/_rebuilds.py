@@ -42,7 +42,7 @@ def with_own_symbols(binary: Binary, earlier: Mapping[int, Binary]) -> Binary:
 
 
 def _stale_statics(binary: Binary, entries: Mapping[str, Entry], earlier: Mapping[int, Binary]) -> set[str]:
-    """Return the STB_GNU_UNIQUE symbols that would bind to an earlier build's object, or to one of the wrong size."""
+    """Return the STB_GNU_UNIQUE variables that would bind to an earlier build's copy, or whose size has changed."""
     unique = {name for name, entry in entries.items() if entry.binding == UNIQUE}
     variables = {name for name in unique if not name.startswith(inline_statics.GUARD)}
     stale: set[str] = set()
@@ -68,7 +68,7 @@ def _owns(handle: int, name: str, entry: Entry) -> bool:
 
 
 def _defined_by_libraries(binary: Binary, names: set[str]) -> set[str]:
-    """Return the `names` that a linked library also defines. It may use the old objects, so they must stay shared."""
+    """Return the `names` that a linked library also defines. The library may use the old copies, so we must too."""
     elf = Elf(binary.artifact.binary)
     loaded = [_core.loaded_library(os.fsencode(name)) for name in elf.needed()]
     paths = [library[0] for library in loaded if library]

@@ -64,12 +64,12 @@ def build(arguments: Sequence[SchemaArgument], result_count: int) -> Schema:
 
 
 def argument(name: str, cpp_type: Type, cpp_default: str | None, is_kernel: bool, keyword: str) -> SchemaArgument:
-    """Translate a C++ parameter. If torch has no matching type, the error suggests `keyword`, such as "values="."""
+    """Translate a C++ parameter. If torch lacks its type, the error advises setting it in `keyword`, like "values="."""
     type = _schema_type(cpp_type, is_kernel)
     if type is None:
         raise ArgumentError(f"a torch operator cannot take {cpp_type.text}. Give {name!r} in {keyword}.")
     if type.startswith("Tensor"):
-        # Keep a pointer's default only if it is null: None, the only default for a tensor, is passed as a null pointer.
+        # A schema's tensor can default only to None, which we pass as a null pointer. So keep only a null C++ default.
         default = "None" if type == "Tensor?" and cpp_default in _NULL else None
         return SchemaArgument(name, type, not cpp_type.const, default)
     if type.startswith("str"):
@@ -100,7 +100,7 @@ def _string_default(type: str, text: str) -> str:
 
 
 def _number_default(type: str, cpp_type: str, text: str) -> str:
-    """Return a C++ default in schema syntax. Return "None" (let C++ evaluate it) if Python could get another value."""
+    """Return a C++ default in schema syntax. If Python might misread it, return "None", which lets C++ evaluate it."""
     value = prototypes.python_value(text)
     if not isinstance(value, _LITERAL_TYPES.get(type, ())):
         return "None"

@@ -1,4 +1,4 @@
-"""Compiles a source with its glue (the generated bindings), and repairs the glue if the source scan was wrong."""
+"""Compiles a source with its glue (the generated bindings), and repairs the glue if our scan misread the source."""
 
 from __future__ import annotations
 
@@ -54,9 +54,9 @@ def compile_with_glue(
         requests += [request for request in glue.plain_requests(source, kernels, header) if request.name not in named]
     requests = _with_c_declarations(requests, source, path, preprocess)
     result, elf = _compile_with_repairs(attempt, requests, source)
-    # The scan misses functions that come from macros or headers. If requested later, such a function gets its own
-    # binary. That is wrong if it shares variables with the other functions, and impossible for a sole kernel, which the
-    # user may request without a name. In those two cases, bind the missed functions now.
+    # The scan misses functions that come from macros or headers. Normally, such a function gets its own binary when the
+    # user asks for it by name. But bind it now in two cases: if it may share variables with the other functions, or if
+    # it is the only kernel, since the user may then ask for it without a name.
     if elf and (hidden := symbols.hidden_functions(elf, source, kernels)):
         only_kernel = kernels and len(symbols.kernels(elf)) == 1
         if only_kernel or any(variable.is_state for variable in variables.of(elf, workspace.user_code())):
@@ -82,7 +82,7 @@ def _headers_with_state(recipe: Recipe) -> Iterator[bytes]:
 def _with_c_declarations(
     requests: Sequence[Binding], source: Source, path: str, preprocess: Preprocess | None
 ) -> list[Binding]:
-    """Attach a declaration to each request, as C's glue needs. If any is doubtful, scan the preprocessed text."""
+    """C's glue needs each function's declaration. If one is missing or holds a directive, scan preprocessed text."""
     are_clear = all(request.hint and not request.hint.has_directive for request in requests)
     if source.lang != "c" or preprocess is None or are_clear:
         return list(requests)

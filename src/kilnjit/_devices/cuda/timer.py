@@ -26,7 +26,7 @@ _MIN_EVICTION_SECONDS = 1e-5
 _FIRST_HOST_SECONDS = 2e-4  # Initial guess of the host time to queue one call, used until it is measured.
 _MAX_HEAD_START_SECONDS = 0.02
 _TRIAL_COUNT = 3
-# A call is assumed to use other streams if its context-wide time exceeds its single-stream time by this much noise.
+# A call is assumed to use other streams if its context-wide time exceeds its single-stream time by these margins.
 _NOISE_SECONDS = 3e-6
 _NOISE_FRACTION = 0.03
 
@@ -58,8 +58,8 @@ class EventTimer:
         return bool(bound and bound["launch"] and bound["stream"] == (self._stream.value or 0))
 
     def _uses_other_streams(self, call: Work, prepare: Work | None) -> bool:
-        # Run this batch first, to measure `_host_seconds`. The second batch then gets a long enough head start, even if
-        # the call waits for another stream.
+        # Time all streams first, because that updates `_host_seconds`. The single-stream batch then gets a long enough
+        # head start, even if the call blocks on another stream.
         in_context = min(self._time_batch(call, _TRIAL_COUNT, prepare, is_cold=True, all_streams=True))
         on_stream = min(self._time_batch(call, _TRIAL_COUNT, prepare, is_cold=True))
         return in_context - self._context_overhead > on_stream * (1 + _NOISE_FRACTION) + _NOISE_SECONDS

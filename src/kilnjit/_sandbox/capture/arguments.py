@@ -1,4 +1,4 @@
-"""Describes the arguments of a bound call for a capture, and lists the arrays that they point to."""
+"""Describes a call's arguments for a *capture* (a call saved for replay), and lists the arrays that they point to."""
 
 from __future__ import annotations
 
@@ -145,7 +145,7 @@ class ArgumentReader:
         if type.dtype == "function" and callbacks.is_callback(address):
             raise CaptureError(f"{name} is a Python function, which a replay could not call")
         if value is None and type.dtype == "char" and type.const:
-            value = ctypes.string_at(address)  # It is a default.
+            value = ctypes.string_at(address)  # The C++ default argument was used, so read the string from memory.
         if array := self._array_behind(type, value, address):
             self._add_array(name, type, array)
             if array.map:
@@ -171,7 +171,7 @@ class ArgumentReader:
         array = describe(getattr(value, "_obj", None) if isinstance(value, _BYREF_TYPE) else value)
         if array is None or array.address == address or array.map:
             return array
-        # The call received a different address. That is the same array only when a kernel gets pinned host memory.
+        # The address passed is not the array's. It still means this array if it is pinned memory's device address.
         is_pinned = array.memory == "host" and self._is_kernel and not isinstance(value, ctypes.c_void_p)
         return array if is_pinned else None
 

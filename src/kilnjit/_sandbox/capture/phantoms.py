@@ -1,4 +1,4 @@
-"""Defines Phantom, a placeholder array that needs no memory. Phantoms are used to bind a call for the sandbox."""
+"""Defines Phantom, a placeholder array that needs no memory. It stands for an array of a sandboxed call."""
 
 from __future__ import annotations
 
@@ -44,9 +44,9 @@ class Phantom:
         )
 
     def __setitem__(self, index: object, value: object) -> None:
-        """Do nothing. An operator assigns to an array to make a contiguous copy, but a phantom has no data."""
+        """Do nothing. A `kilnjit.op` fills its contiguous copies by item assignment, but a phantom has no data."""
 
-    # The part of the array API that _call/outputs.py uses. An operator's outputs thus become phantoms too.
+    # The part of the array API that _call/outputs.py uses. The outputs that it allocates are thus phantoms too.
     def __array_namespace__(self) -> Self:
         return self
 

@@ -201,7 +201,7 @@ def start_from_environment() -> None:
 
 
 def guard_calls(function: Callable[[_core.Step], None]) -> None:
-    """Call `function` before each call runs, after any capture of the inputs. `function` may raise to stop the call."""
+    """Run `function` before each C++ call, but after its inputs are captured. `function` may raise to stop the call."""
     global guard
     guard = function
     _update_observer()

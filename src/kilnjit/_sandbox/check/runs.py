@@ -1,4 +1,4 @@
-"""Runs a checked call once, inside the sandbox process, and reports its result, its fault and its stray accesses."""
+"""Runs a call once in the sandbox process, for `kilnjit.check`. Reports its result, and any fault or stray access."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Runner:
         return Ending(result_text(self.request.manifest.result, result))
 
     def _in_fork(self, memory: Memory) -> Ending:
-        """Run in a fork, so that each run starts with fresh variables. The arrays are shared with the fork."""
+        """Run in a fork, so that each run starts with fresh C++ globals. The arrays are shared with the fork."""
         # Each page that the child touches costs a page fault, so do as much as possible before forking.
         step = self._call.bind(memory)
         record = mmap.mmap(-1, _FAULT_RECORD.size)
@@ -97,7 +97,7 @@ class Runner:
     def _blame(self, fault: Fault, memory: Memory) -> Finding | None:
         for region, block in self.arena.blocks.items():
             if fault.address is not None and block.is_near(fault.address):
-                # Within the block, only a write to a const array can fault.
+                # Inside the array's memory block, the only access that can fault is a write to a const array.
                 is_write = True if block.start <= fault.address < block.end else fault.is_write
                 return self.wording.stray_access(region, fault.address - memory.addresses[region], is_write)
         return None

@@ -1,7 +1,7 @@
 """Builds nvcc's command lines.
 
 nvcc splits its options at commas and passes them through a shell, so only *plain* words, which need no quoting, are
-safe. Folders are therefore named by their workspace links. Other words are quoted and forwarded with -Xcompiler.
+safe. So folders are reached through symlinks with plain names. Other unsafe words are quoted and passed by -Xcompiler.
 """
 
 from __future__ import annotations
@@ -61,7 +61,8 @@ def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable
     if not any(re.match(r"--?std\b", flag) for flag in user_flags):
         result.append(standard_flag(recipe))
     elif recipe.is_extension and not any(flag.startswith("-std=") for flag in user_flags):
-        user_flags.append(standard_flag(recipe))  # torch overlooks other spellings, so its own flag comes last.
+        # torch recognises only the spelling "-std=". After any other, it appends its own flag, so we do the same.
+        user_flags.append(standard_flag(recipe))
     # nvcc's -O affects only host code. Like torch, `load` and `load_inline` omit it, which saves seconds.
     is_plain_extension = recipe.is_extension and not recipe.features
     if not is_plain_extension and not any(re.match(r"-O\d|--optimize", flag) for flag in user_flags):
@@ -72,7 +73,8 @@ def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable
         result.append("-lineinfo")
     if "debug" in recipe.features:
         result.append("-g")
-    # Always use 64-bit addresses. They barely slow host code that launches kernels, and a recompile takes seconds.
+    # 64-bit addresses let host code reach another binary's variables. Use them even before they are needed: they barely
+    # slow code that launches kernels, and adding them later would take a recompile of several seconds.
     far_flags = shareable.FAR_FLAGS if shareable.applies_to(recipe) else []
     return [*result, *user_flags, *for_host([*host.code_flags(recipe, nvcc.host), *far_flags, *host_given])]
 

@@ -60,7 +60,7 @@ def identity(compiler: Compiler, recipe: Recipe, settings: Settings) -> dict[str
     facts |= {name: settings.get(name) for name in VARIABLES if settings.get(name)}
     if compiler.native or any(flag.endswith("=native") for flag in (*recipe.flags, *recipe.host_flags)):
         facts["processor"] = processor()
-    # A flag may select a linker from PATH. PATH searches are not recorded as inputs, so put the linker in the key.
+    # A flag may select a linker from PATH. The cache does not track PATH searches, so put the linker in the cache key.
     words = (*compiler.command, *recipe.flags, *recipe.host_flags, *recipe.cpp_flags, *recipe.link_flags)
     linker_flags = [word for word in words if word.startswith(("-fuse-ld=", "--ld-path="))]
     if linker_flags:
@@ -147,7 +147,7 @@ def for_probe(settings: Settings) -> Settings:
 
 
 def shared_libraries(programs: Sequence[str], settings: Settings) -> list[str]:
-    """Return the libraries that these programs load, such as libLLVM. They are loaded before the observer starts."""
+    """Return the programs' shared libraries, such as libLLVM. These load too early for our log of file reads to see."""
     from kilnjit._system import processes
 
     ldd = settings.which("ldd") or settings.which("/usr/bin/ldd")

@@ -1,4 +1,7 @@
-"""Combines a source's pruned host code with the support objects (support.py) and module_name.py's object."""
+"""Builds one object file from a torch extension's pruned host code and two sorts of helper object.
+
+*Support objects* hold precompiled torch functions (support.py). Another object holds the module name (module_name.py).
+"""
 
 from __future__ import annotations
 
@@ -52,7 +55,6 @@ class HostObject:
         parallel.side_by_side(compile_own_code, *jobs)
 
     def combine(self, own_objects: Sequence[str], output: str) -> None:
-        """Link all the objects into one."""
         objects = list(own_objects)
         if self._module_name:
             objects.append(module_name.OBJECT)

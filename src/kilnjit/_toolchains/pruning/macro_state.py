@@ -13,7 +13,7 @@ from kilnjit._system import threads
 
 _PROBE_START = b"kilnjit_probe"
 # After `#pragma pop_macro`, -dD prints #undef even if the pop restored an earlier definition. torch pops these macros.
-# To learn their real values, we append a line that expands them, called the *probe*.
+# To learn their real values, we append a *probe*: a line that expands them.
 _PROBED_MACROS = (b"_XOPEN_SOURCE", b"_POSIX_C_SOURCE")
 PROBE = b" ".join([_PROBE_START, b"__COUNTER__", *_PROBED_MACROS]) + b"\n"  # Append this to the source.
 
@@ -50,7 +50,7 @@ def split(preprocessed: bytes) -> tuple[bytes, list[bytes]]:
 
 
 def restoring(text: bytes, answers: list[bytes], popped_macros: Set[bytes]) -> bytes | None:
-    """Return a header that restores the macros and __COUNTER__, or None if `text` does not determine their values."""
+    """Return a header that sets the macros and __COUNTER__ to their values after `text`, or None if any is unknown."""
     first_file = _FIRST_FILE.search(text)
     has_false_directive = any(_DIRECTIVE.search(match[2]) for match in _RAW_STRING.finditer(text))
     if not first_file or has_false_directive or len(answers) != 1 + len(_PROBED_MACROS):

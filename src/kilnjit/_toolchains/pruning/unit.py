@@ -1,4 +1,4 @@
-"""Preprocesses and prunes a source for one pass of a compiler."""
+"""Preprocesses a source and *prunes* it (drops unused declarations), for a compiler's host pass or device pass."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Unit:
         self.parts: list[str] = []  # The files that together hold the unpruned text.
         self.usable_support: list[str] = []
         self.needed_support: list[str] = []
-        self.module_name: str | None = None  # The module's real name, if it was replaced. See module_name.py.
+        self.module_name: str | None = None  # The Python module's name, if module_name.py removed it from the text.
         self._workspace = workspace
         self._source = source
         self._options = list(options)

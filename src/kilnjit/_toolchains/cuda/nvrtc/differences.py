@@ -38,13 +38,13 @@ _ATTRIBUTE_WORDS = _ALIGNING_MACROS | {"__attribute__", "__attribute"}
 _LAYOUT_WORDS = _ALIGNING_MACROS | {"aligned", "__aligned__", "packed", "__packed__", "mode", "__mode__"}
 # NVRTC drops the comma of `, ##__VA_ARGS__` if the arguments are empty, but nvcc only if they are omitted entirely.
 _PASTED_COMMA = re.compile(r",\s*##")
-# In a printf call, the comma that nvcc keeps would be a syntax error, so the results cannot silently differ.
+# `, ##` is harmless in a printf call: a comma that nvcc kept would be a syntax error, not a silent difference.
 _PASTED_COMMA_IN_PRINTF = re.compile(r"\bprintf\s*\([^()\n]*,\s*##")
 # Both compilers define these names, but with different values.
 _OTHER_VALUES = frozenset({"signaling_NaN", "traps", "max_align_t", "__CUDACC_VER_BUILD__"})
 _UNDERLYING_TYPE = frozenset({"underlying_type", "underlying_type_t", "__underlying_type"})
 _WIDE_INTEGERS = frozenset({"__int128", "__int128_t", "__uint128_t"})
-# These names match nvcc's only if the given header from stdlib/ is included. libcu++ may declare them without that fix.
+# Each name acts as under nvcc only if our version of its header (stdlib/) is included. Else it may be libcu++'s own.
 _GUARDED_BY_HEADER = {
     "numeric_limits": "limits",
     "array": "array",

@@ -28,8 +28,8 @@ class Precompiled(NamedTuple):
 
     observation: Observation
     stamps: bytes
-    assembler: Assembler | None  # Set if the headers define enough unused variables to be worth dropping.
-    is_borrowed: bool = False  # Restored from the cache, and not yet accepted by NVRTC.
+    assembler: Assembler | None  # How to run ptxas after dropping the headers' unused variables. None if they are few.
+    is_borrowed: bool = False  # The header came from the cache, and NVRTC has not yet accepted it.
 
 
 class Worker(workers.WorkerProcess):
@@ -105,7 +105,7 @@ def borrow(
     """Lend an idle worker, or start a new one. With `fresh`, lend only a worker that has never compiled.
 
     NVRTC 13.0 can crash if it makes a precompiled header after other compiles, so each worker is tied to one `pch_key`.
-    The key is None for compiles without a precompiled header.
+    That key identifies the precompiled header, and is None for compiles without one.
     """
     library_stamp = file_state.stamps([library])
 

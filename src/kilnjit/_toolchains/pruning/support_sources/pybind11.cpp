@@ -165,7 +165,7 @@ const Result Converter<void>::result = {kName<py::detail::void_type>.text, nullp
 }  // namespace kilnjit::module
 #pragma GCC visibility pop
 
-// Weak symbols: an extension with its own module overrides PyInit_kilnjit_module, and omits kilnjit_define_functions.
+// Weak, since an extension with its own module overrides PyInit_kilnjit_module and has no kilnjit_define_functions.
 extern "C" __attribute__((weak)) PyObject* PyInit_kilnjit_module();
 extern "C" __attribute__((weak, visibility("hidden"))) void kilnjit_define_functions(void* module);
 

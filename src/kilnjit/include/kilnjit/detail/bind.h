@@ -299,7 +299,7 @@ KILNJIT_CONSTEXPR auto kj_table(KjResult (*)(KjArgs...)) {
   (void)kj_ends;
   return kj_made;
 }
-// Fallback for a variable, a class member or a C-style variadic function: a table too short to hold any record.
+// A variable, a class member or a C-style variadic function cannot be bound. A one-byte table tells Python so.
 KILNJIT_CONSTEXPR char kj_table(...) { return 1; }
 
 template <class KjA, class KjB>
@@ -427,7 +427,7 @@ constexpr KjThunk kj_thunk(...) {
 
 #define KILNJIT_EXPORT __attribute__((visibility("default"), used))
 
-// nvcc and Ascend's bisheng reject a device function only in a direct call, so add a direct call that never runs.
+// Binding a device function must fail. nvcc and Ascend's bisheng catch that only in a direct call, so add a dead one.
 #if defined(__CUDACC__) || defined(__CCE__)
 #define KILNJIT_MUST_BE_FOR_HOST(...) \
   if (false) (void)(__VA_ARGS__)
@@ -464,11 +464,12 @@ constexpr KjThunk kj_thunk(...) {
   using kilnjit_type_##id = decltype(&__VA_ARGS__); \
   KILNJIT_BIND_AS(id, kilnjit_type_##id, __VA_ARGS__)
 
-// Declares a twin: a function that accepts only a function pointer with the suggested declaration's parameter types.
+// Declares a *twin*: a function that accepts a function pointer only if it has the parameter types that the source scan
+// found. Passing the bound function to the twin thus tests whether the scan was right.
 #define KILNJIT_TWIN(name, ...) auto name(void (*)(__VA_ARGS__))->::kilnjit_bind::KjVerdict<true, __VA_ARGS__>;
 #define KILNJIT_IS_SAME_FUNCTION(type, one, other) \
   (kilnjit_bind::KjSame<kilnjit_bind::KjAddress<type, one>, kilnjit_bind::KjAddress<type, other> >::kj_yes)
-// The last argument is the twin, with the bound function's template arguments.
+// Exports the KjVerdict of that test. The last argument is the twin, with the bound function's template arguments.
 #define KILNJIT_TEST(id, type, is_same_function, ...)                                                       \
   template <class KjFunction>                                                                               \
   auto kilnjit_test_##id(KjFunction kj_function, int)                                                       \

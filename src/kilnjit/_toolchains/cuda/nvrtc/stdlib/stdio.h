@@ -1,1 +1,1 @@
-// NVRTC declares the device functions of this header by itself.
+// Empty on purpose: NVRTC has built-in declarations of this header's device functions, such as printf.
