@@ -19,12 +19,12 @@ def test_a_child_that_is_forked_while_a_thread_makes_its_first_call_can_call_too
         import faulthandler, threading
         reached, forked, parent = threading.Event(), threading.Event(), os.getpid()
 
-        class Slow:  # It holds the thread up in the middle of one of kilnjit's imports, until a fork or for 2 s.
+        class Slow:  # It holds the thread up in the middle of one of kilnjit's imports, until the fork.
             def find_spec(self, name, path, target=None):
                 spec = sys.meta_path[1:] and next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path[1:])), None)
                 if name == "{module}" and os.getpid() == parent:
                     execute = spec.loader.exec_module
-                    spec.loader.exec_module = lambda module: (reached.set(), forked.wait(2), execute(module))
+                    spec.loader.exec_module = lambda module: (reached.set(), forked.wait(), execute(module))
                 return spec
 
         sys.meta_path.insert(0, Slow())
@@ -36,6 +36,20 @@ def test_a_child_that_is_forked_while_a_thread_makes_its_first_call_can_call_too
             faulthandler.dump_traceback_later(60, exit=True)
             os._exit(lib.f() - 1)
         forked.set()
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run(code) == "0"
+
+
+def test_a_fork_does_not_deadlock_with_a_thread_that_imports_under_loggings_lock(project, cache):
+    code = f"""
+        import faulthandler, logging, threading
+        faulthandler.dump_traceback_later(60, exit=True)
+        kj.inline("int f() {{ return 1; }}").f()
+        # basicConfig holds logging's lock while it imports the codec, and logging's fork hook waits for that lock.
+        threading.Thread(target=lambda: logging.basicConfig(filename="{project}/log", encoding="cp1252")).start()
+        if (child := os.fork()) == 0:
+            os._exit(0)
         print(os.waitpid(child, 0)[1])
     """
     assert run(code) == "0"

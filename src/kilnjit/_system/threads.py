@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import _imp
-import contextlib
+import importlib
 import os
 import sys
-import time
 from _thread import RLock, get_ident  # Importing threading would slow a warm start.
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import FrameType
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
@@ -19,7 +17,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 # Besides the standard library, kilnjit imports these packages at first use.
 _LAZY_PACKAGES = ("kilnjit", "attr", "attrs", "cattrs", "elftools", "fsspec", "rich")
-_MAX_FORK_DELAY_SECONDS = 10  # A fork waits at most this long for an import, since the importer may be waiting for us.
 
 
 class Lock:
@@ -62,41 +59,40 @@ def start(work: Callable[[], object], name: str) -> threading.Thread | None:
     return thread
 
 
-def _pause_imports() -> None:
-    """Before a fork, wait for other threads to finish importing modules that kilnjit needs, and block new imports.
+class _ModuleToRun(ModuleType):
+    """A module whose code runs when one of its names is first used."""
 
-    A child that inherits a half-imported module hangs on importing it, since the importing thread is gone. Holding the
-    global import lock blocks new imports. os.fork takes that lock too, but does not wait for imports in progress.
+    def __getattr__(self, name: str) -> Any:
+        self.__class__ = ModuleType  # type: ignore[assignment]
+        self.__loader__.exec_module(self)  # type: ignore[union-attr]
+        return getattr(self, name)
+
+
+def _replace_unfinished_imports() -> None:
+    """In a forked child, replace each module that another thread of the parent was in the middle of importing.
+
+    That thread no longer exists, so the module's import lock stays held for ever. Python takes no lock to import a
+    module that is complete in `sys.modules`, so this puts a new copy there. Waiting for the import before the fork
+    instead could deadlock with other libraries' fork hooks.
     """
-    deadline = time.monotonic() + _MAX_FORK_DELAY_SECONDS
-    _imp.acquire_lock()
-    while _is_another_thread_importing() and time.monotonic() < deadline:
-        _imp.release_lock()
-        time.sleep(0.001)
-        _imp.acquire_lock()
+    bootstrap: Any = vars(importlib)["_bootstrap"]
+    for name, weak_lock in sorted(bootstrap._module_locks.items()):
+        package = name.partition(".")[0]
+        is_needed = package in _LAZY_PACKAGES or package in sys.stdlib_module_names
+        if not is_needed or getattr(weak_lock(), "owner", None) == get_ident():
+            continue
+        if name in sys.modules and not getattr(getattr(sys.modules[name], "__spec__", None), "_initializing", False):
+            continue
+        parent_name, _, own_name = name.rpartition(".")
+        parent = sys.modules.get(parent_name)
+        specs = (finder.find_spec(name, getattr(parent, "__path__", None)) for finder in sys.meta_path)
+        if spec := next(filter(None, specs), None):
+            module = sys.modules[name] = bootstrap.module_from_spec(spec)
+            module.__class__ = _ModuleToRun
+            if parent:
+                setattr(parent, own_name, module)
+        else:
+            sys.modules[name] = None  # type: ignore[assignment]  # Importing it then raises ModuleNotFoundError.
 
 
-def _resume_imports() -> None:
-    with contextlib.suppress(RuntimeError):  # Ctrl-C in `_pause_imports` may have left the lock unheld.
-        _imp.release_lock()
-
-
-def _is_another_thread_importing() -> bool:
-    return any(_is_importing(frame) for thread, frame in sys._current_frames().items() if thread != get_ident())
-
-
-def _is_importing(frame: FrameType | None) -> bool:
-    while frame:
-        # Wait for logging.config too: it imports while holding logging's lock. A fork would hold the import lock while
-        # logging's fork hook waits for logging's lock, and the two threads would deadlock.
-        if frame.f_code.co_name in ("dictConfig", "fileConfig"):
-            return True
-        if frame.f_code.co_name == "_find_and_load":  # Every import goes through this function of importlib.
-            package = frame.f_locals.get("name", "").partition(".")[0]
-            if package in _LAZY_PACKAGES or package in sys.stdlib_module_names:
-                return True
-        frame = frame.f_back
-    return False
-
-
-os.register_at_fork(before=_pause_imports, after_in_parent=_resume_imports, after_in_child=_resume_imports)
+os.register_at_fork(after_in_child=_replace_unfinished_imports)
