@@ -235,6 +235,15 @@ def test_many_ranks_record_each_recipe_once_and_a_killed_one_does_no_harm(tmp_pa
     assert record.read_text().count('"format"') == 6
 
 
+def test_records_that_each_begin_with_a_byte_order_mark_can_be_joined(tmp_path):
+    record = tmp_path / "run.jsonl"
+    run(
+        "kj.inline('int f() { return 1; }').f(); kj.inline('int g() { return 2; }').g()", env={"KILNJIT_RECORD": record}
+    )
+    record.write_bytes(b"".join(line.encode("utf-8-sig") for line in record.read_text().splitlines(keepends=True)))
+    assert len(record_reader.read(str(record))[0]) == 2
+
+
 def test_a_child_can_record_after_a_fork_while_another_thread_was_recording(tmp_path):
     record = tmp_path / "run.jsonl"
     code = """

@@ -35,7 +35,7 @@ def read(path: str) -> tuple[list[RecordedBuild], list[Choice]]:
         try:
             data = json.loads(line)
         except (ValueError, RecursionError):
-            if line.startswith(LINE_START) or LINE_START.startswith(line):
+            if LINE_START.encode().startswith(line[: len(LINE_START)]):
                 log.say(f"{path}:{number} is cut short, as by a kill, and is passed over.")
                 continue
             data = None
@@ -74,19 +74,18 @@ def recipe_of(build: RecordedBuild, record: str, settings: Settings) -> Recipe:
     return relocation.with_local_torch(recipe._replace(sources=tuple(current_sources)))
 
 
-def _lines(path: str) -> Iterator[tuple[int, str]]:
+def _lines(path: str) -> Iterator[tuple[int, bytes]]:
     """Yield the number and the content of each line that is not blank."""
     try:
         if not os.path.isfile(path):
             raise LoadError(f"the record {path} is {'not a file' if os.path.exists(path) else 'missing'}.")
         if os.path.getsize(path) > MAX_BYTES:
             raise LoadError(f"the record {path} is past the limit of {MAX_BYTES >> 30} GiB.")
-        with open(path, encoding="utf-8-sig") as file:
-            for number, line in enumerate(map(str.strip, file), 1):
+        with open(path, "rb") as file:
+            # `json.loads` decodes each line by itself, so any of them may have a byte order mark or be damaged.
+            for number, line in enumerate(map(bytes.strip, file.read().splitlines()), 1):
                 if line:
                     yield number, line
-    except UnicodeDecodeError:
-        raise LoadError(f"the record {path} is not UTF-8 text.") from None
     except OSError as error:
         raise LoadError(f"the record {path} cannot be read: {error.strerror}.") from None
 
