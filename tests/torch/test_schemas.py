@@ -97,6 +97,14 @@ def test_an_op_and_a_function_give_a_cpp_type_the_same_schema_type(parameter, wa
         assert str(operator._opoverload._schema).endswith(f", {wanted}) -> ()")
 
 
+@pytest.mark.parametrize("type", ["std::span<const float>", "kilnjit::Tensor<const float, 1>"])
+def test_an_ops_array_with_a_cpp_default_may_be_left_out(type):
+    operator, _ = operators_of_both_forms(f"{type} a = {{}}", "*y = 5;")
+    y = torch.zeros(1)
+    operator(y)
+    assert y.item() == 5
+
+
 def test_a_span_of_a_function_takes_a_strided_tensor():
     _, operator = operators_of_both_forms("std::span<float> a", "a[1] = a.size();")
     x = torch.zeros(4)

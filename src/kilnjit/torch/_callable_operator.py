@@ -100,6 +100,8 @@ class CallableOperator:
     def _schema(self, is_kernel: bool) -> _schemas.Schema:
         names = list(self._types)
         defaults = {names[default.position]: default.text for default in self._signature.defaults}
+        # A call by position cannot leave out a span or a kilnjit::Tensor, so their C++ defaults do not apply.
+        defaults = {name: text for name, text in defaults.items() if self._types[name].kind not in ("span", "tensor")}
         try:
             arguments = [
                 _schemas.argument(name, self._types[name], defaults.get(name), is_kernel, "computed=")

@@ -69,9 +69,10 @@ def argument(name: str, cpp_type: Type, cpp_default: str | None, is_kernel: bool
     if type is None:
         raise ArgumentError(f"a torch operator cannot take {cpp_type.text}. Give {name!r} in {keyword}.")
     if type.startswith("Tensor"):
-        # A schema's tensor can default only to None, which we pass as a null pointer. So keep only a null C++ default.
-        default = "None" if type == "Tensor?" and cpp_default in _NULL else None
-        return SchemaArgument(name, type, not cpp_type.const, default)
+        if type == "Tensor" and cpp_default:  # None then asks for the C++ default.
+            return SchemaArgument(name, "Tensor?", not cpp_type.const, "None")
+        # For a pointer, None is a null pointer. So keep only a null C++ default.
+        return SchemaArgument(name, type, not cpp_type.const, "None" if cpp_default in _NULL else None)
     if type.startswith("str"):
         return SchemaArgument(name, type, default=cpp_default and _string_default(type, cpp_default))
     may_be_enum = cpp_type.kind in ("integer", "unknown") and not templates.is_integer_type(cpp_type.text)
