@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from kilnjit import _toolchains
 from kilnjit._api.callables import Function, Kernel
@@ -72,4 +73,4 @@ def packed_size(argument: Argument) -> int:
 
 def _normalized(type_text: str) -> str:
     """Remove spelling differences that do not affect how an argument is passed."""
-    return type_text.removeprefix("const ").replace("long long", "long")
+    return re.sub(r"\b(signed )?long( long)?\b", "long", type_text.removeprefix("const "))

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import pathlib
 import random
 import shutil
 import signal
@@ -109,6 +110,16 @@ def test_an_edited_source_is_tried_on_the_same_data_and_differences_are_located(
         kj.replay(folder, source=write(tmp_path, {"other.cpp": "void scale(double* x, int n, float by) {}"}))
     with pytest.raises(kj.CompileError, match=r"bad\.cpp:1"):
         kj.replay(folder, source=write(tmp_path, {"bad.cpp": "oops"}))
+
+
+@pytest.mark.parametrize("spelling", ["long", "long long", "signed long long"])
+def test_an_edited_source_fits_however_the_capture_spells_a_64_bit_integer(tmp_path, spelling):
+    source = "long twice(long n) { return 2 * n; }"
+    folder = captured(tmp_path / "captures", kj.inline(source).twice, 4)
+    manifest = pathlib.Path(folder, "manifest.json")
+    assert '"type": "long"' in manifest.read_text()
+    manifest.write_text(manifest.read_text().replace('"type": "long"', f'"type": "{spelling}"'))
+    assert kj.replay(folder, source=write(tmp_path, {"edited.cpp": source.replace("2 * n", "n + n")}))
 
 
 def test_a_call_that_aborts_is_reproduced(source, tmp_path, exported):
