@@ -128,6 +128,23 @@ def test_a_vectorised_copy_meets_a_slice(cache, is_declared):
         assert served(copy, view) == f"copy<{vector}>"
 
 
+@pytest.mark.parametrize("size", [1000, 1 << 22])
+def test_a_candidate_that_changes_a_const_input_is_dropped(cache, size):
+    source = """
+    template <int WAY> __global__ void twice(const float* x, float* y, int n) {
+      const int i = blockIdx.x * blockDim.x + threadIdx.x;
+      if (i < n) y[i] = 2 * x[i];
+      if (WAY == 1 && i == n - 1) const_cast<float*>(x)[i] = 0;
+    }"""
+    twice = kj.op(
+        kj.inline(source, "cuda").kernel(), "x[n] -> y[n]", tune={"WAY": [0, 1, 2]}, grid=size // 250, block=256
+    )
+    x = torch.rand(size, device="cuda") + 1
+    with pytest.warns(RuntimeWarning, match="WAY=1: it writes to 'x', which is const"):
+        assert torch.equal(twice(x), 2 * x)
+    assert [trial.candidate["WAY"] for trial in twice.tunings[0].trials if trial.problem] == [1]
+
+
 @pytest.mark.parametrize("is_set_first", [True, False])
 def test_a_constant_that_a_host_function_sets_counts(cache, is_set_first):
     lib = kj.inline(STATE, "cuda")

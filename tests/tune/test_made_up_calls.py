@@ -26,6 +26,11 @@ template <int V> void masked(const float* x, const bool* mask, float* y, int n) 
 template <int V> void count(int* counts, const int* x, int n) { SLOW_IF(!V); while (n--) counts[n] = x[n] + (V ? 0 : counts[n]); }
 template <int V> void relu(const float* x, float* y, int n) { SLOW_IF(!V); while (n--) y[n] = V ? x[n] : std::max(x[n], 0.f); }
 template <int V> void scale(const float* x, float* y, int n, float by) { SLOW_IF(!V); while (n--) y[n] = x[n] * (V ? int(by) : by); }
+template <int V> void spoil(const float* x, float* y, int n) {
+  SLOW_IF(!V);
+  std::copy_n(x, n, y);
+  if (V == 1) const_cast<float*>(x)[n - 1] = 0;
+}
 template <int V> int take(const float* x, const int* at, float* y, int m, int n) {
   SLOW_IF(!V);
   if (!V && *std::max_element(at, at + n) >= m) return 1;
@@ -64,6 +69,16 @@ def test_a_size_that_24_divides_vouches_for_no_other(lib, name, shapes, keywords
     op = kj.op(lib[name], shapes, tune={"W": [1, 24]}, **keywords)
     op(*arguments(16 * 75))
     assert served(op, *arguments(16 * 71)) == f"{name}<1>"
+
+
+@pytest.mark.parametrize("size", [1000, 1 << 19, 5 << 20])
+def test_a_candidate_that_changes_a_const_input_is_not_used_and_blames_no_other(lib, size):
+    op, x = kj.op(lib.spoil, "x[n] -> y[n]", tune={"V": [0, 1, 2, 3]}), RANDOM.random(size, "float32") + 1
+    assert np.array_equal(op(x), x)
+    assert x.min() >= 1
+    problems = [trial.problem for trial in op.tunings[0].trials if trial.problem]
+    assert len(problems) == 1
+    assert "it writes to 'x', which is const" in problems[0]
 
 
 def test_constant_integers_are_made_up_too(lib):

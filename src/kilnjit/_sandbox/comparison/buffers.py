@@ -128,6 +128,10 @@ class RegionBuffer:
         )
         return sorted({*self.touched_chunks(), *other.touched_chunks()}) if found is None else found
 
+    def chunks_to_compare(self) -> Iterable[int]:
+        """Return the chunks that may differ from their initial bytes."""
+        return self.chunks_unlike(self.original) if self.original else self.touched_chunks()
+
     def reset(self, fill: int, chunks: Iterable[int] | None = None) -> None:
         span = self.span
         if self.original:

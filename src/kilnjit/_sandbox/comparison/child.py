@@ -19,7 +19,7 @@ from kilnjit._sandbox.capture import transfer
 from kilnjit._sandbox.capture.snapshot import POISON, result_text
 from kilnjit._sandbox.capture.transfer import Span
 from kilnjit._sandbox.comparison import outputs
-from kilnjit._sandbox.comparison.buffers import AllocationPool, InitialBytes, RegionBuffer
+from kilnjit._sandbox.comparison.buffers import CHUNK_BYTES, AllocationPool, InitialBytes, RegionBuffer
 from kilnjit._sandbox.comparison.messages import (
     REFERENCE,
     CandidateRun,
@@ -35,6 +35,7 @@ from kilnjit.errors import CaptureError, Error, LaunchError
 
 _REFERENCE_POISON, _CANDIDATE_POISON = POISONS
 _SECONDS_EACH = 0.02  # How long to time a candidate, unless the request gives a count.
+_MAX_COPIED_INPUT_BYTES = 1 << 30
 
 _loaded: dict[bytes, Any] = {}  # A device's sandbox loads each binary once.
 _pool_of = functools.cache(AllocationPool)
@@ -76,6 +77,14 @@ class _LoadedRun:
             return True
         views = self.outputs().values()
         return any(outputs.is_conclusive(view, self.buffers[view.region], self.fill_of(view.region)) for view in views)
+
+    def changed_input(self) -> str | None:
+        """Return the name of a read-only array that the call has changed, if there is one."""
+        patched = {*self._variables, *(pointer.region for pointer in self.run.pointers)}
+        for view in self.run.manifest.views:
+            if view.region not in self.written | patched and outputs.is_changed(self.buffers[view.region]):
+                return self.run.names[view.name]
+        return None
 
     def bind(self) -> Callable[[], Any]:
         return self._restored.bind(Memory(self.run.manifest, self._device, self._addresses))
@@ -196,6 +205,8 @@ class _RequestRunner:
             margins = placed.buffers[view.region].margins(placed.poison)
             if view.written and any(margin.first_write() for margin in margins):
                 return RunResult(Verdict.OVERRUN, f"it writes outside {placed.run.names[view.name]!r}"), None
+        if name := placed.changed_input():
+            return RunResult(Verdict.OVERRUN, f"it writes to {name!r}, which is const"), None
         placed.fetch_variables()
         self._device.finish()
         return RunResult(seconds=seconds), result_text(placed.run.manifest.result, returned)
@@ -222,13 +233,17 @@ class _RequestRunner:
 
     def _place(self, run: CandidateRun, role: str, poison: int) -> _LoadedRun:
         buffers = []
-        for index in range(len(run.contents)):
-            is_written = any(view.written for view in views_in(run.manifest, index))
-            buffers.append(self._buffer(run, index, role if is_written else ""))
+        for index, region in enumerate(run.manifest.regions):
+            if any(view.written for view in views_in(run.manifest, index)):
+                buffers.append(self._buffer(run, index, role))
+            else:
+                # A device finds a changed input fastest by comparing it with a second copy, if there is room for one.
+                is_copied = CHUNK_BYTES < region.size <= _MAX_COPIED_INPUT_BYTES
+                buffers.append(self._buffer(run, index, "input" if is_copied else ""))
         return _LoadedRun(run, buffers, poison, self._request.folder, self._device)
 
     def _buffer(self, run: CandidateRun, index: int, role: str) -> RegionBuffer:
-        """Return a region's buffer. Runs with the same `role` share it. Read-only regions have the role ""."""
+        """Return a region's buffer. Runs with the same `role` share it. No run writes the roles "input" and ""."""
         request = self._request
         region, content = run.manifest.regions[index], run.contents[index]
         names = tuple(run.names[view.name] for view in views_in(run.manifest, index))
@@ -244,7 +259,7 @@ class _RequestRunner:
         may_map = bool(content.file) or not request.is_timed
         buffer = self._buffers[key] = RegionBuffer(self._pool, region, source, may_map)
         buffer.original = original
-        if not role:
+        if role in ("input", ""):
             buffer.reset(0)
         return buffer
 

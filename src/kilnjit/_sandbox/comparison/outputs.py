@@ -58,10 +58,19 @@ def compare_results(
     return RunResult(Verdict.DIFFERS, "the result differs", f"the result is {actual}, not {expected}")
 
 
+def is_changed(buffer: RegionBuffer) -> bool:
+    """Say whether a buffer no longer holds its initial bytes."""
+    for index in buffer.chunks_to_compare():
+        start, size = index * CHUNK_BYTES, buffer.chunk(index).size
+        before, after = _initial(buffer, index, start, size, 0), _read(buffer, start, size)
+        if tolerances.compare(ctypes.addressof(before), ctypes.addressof(after), size):
+            return True
+    return False
+
+
 def is_conclusive(view: View, buffer: RegionBuffer, fill: int) -> bool:
     """Say whether a run wrote a finite, non-zero number. A wrong candidate is unlikely to match such output."""
-    chunks = buffer.chunks_unlike(buffer.original) if buffer.original else buffer.touched_chunks()
-    for index, start, size in _pieces(view, chunks):
+    for index, start, size in _pieces(view, buffer.chunks_to_compare()):
         for length in (min(size, _FIRST_LOOK_BYTES), size):
             before, after = _initial(buffer, index, start, length, fill), _read(buffer, start, length)
             if _core.has_new_number(ctypes.addressof(before), ctypes.addressof(after), length, view.dtype):
