@@ -22,9 +22,9 @@ namespace kilnjit::pruner {
 // What the output will be compiled to. The purpose decides which of the user's function bodies are needed.
 enum class Purpose {
   kPlain,
-  kHostCode,    // Empty the bodies of kernels and device functions.
-  kDeviceCode,  // Remove the bodies of host functions that cannot affect device code.
-  kKernels,     // Remove every host body that device code does not use, even a body that instantiates a kernel.
+  kHostCode,      // Empty the bodies of kernels and device functions.
+  kDeviceCode,    // Remove the bodies of host functions that cannot affect device code.
+  kKernels,       // Remove every host body that device code does not use, even a body that instantiates a kernel.
   kNamedKernels,  // Like kKernels, but also remove the bodies of unreferenced kernels and device functions.
 };
 
