@@ -27,7 +27,7 @@ void set_to_zero(const Ref& array) {
 void Staging::before() const {
   for (const Ref& argument : watched) {
     if (!needs_gradient(argument.get())) continue;
-    fail("ArgumentError", "a step has an argument that needs a gradient. Run it under torch.no_grad().");
+    fail("ArgumentError", "an argument given to bind() needs a gradient. Run the step under torch.no_grad().");
   }
   // Report the writes to autograd first, because the function may write and then throw.
   for (const Ref& array : written) note_write(array.get());

@@ -34,7 +34,7 @@ def build_by_halves(recipes: Sequence[Recipe], settings: Settings) -> list[Recip
 
 def _build_together(recipes: Sequence[Recipe], store: Store) -> list[Recipe]:
     variants = {recipe: lookup.key_as_built(recipe, store) for recipe in recipes}
-    # Some variants may be known to need the fallback compiler. Keep those that use the same one as the first.
+    # A batch has one compiler. Keep only the variants whose compiler is the same as the first variant's.
     compiler = variants[recipes[0]].recipe.compiler
     variants = {recipe: keyed for recipe, keyed in variants.items() if keyed.recipe.compiler == compiler}
     with contextlib.ExitStack() as claims:

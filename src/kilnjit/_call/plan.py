@@ -101,7 +101,9 @@ class Plan(NamedTuple):
     # Called with the index and value of a refused argument. Returns a new plan to retry with, or None to give up. Like
     # `_core.Callable._prepare`, it may instead return an object that chooses among overloads.
     refine: Callable[[int, Any], "Plan | None"] | None = None
-    mirror: Any = None  # Syncs a host function's device variables with the kernels'. See _variables/library_state.py.
+    # A host function's binary has its own copy of the `__device__` variables. This object keeps that copy equal to
+    # the one that the library's kernels use. See _variables/library_state.py.
+    mirror: Any = None
 
 
 def for_function(platform: Platform, library: LoadedLibrary, entry: EntryPoint, dtypes: Mapping[str, str]) -> Plan:

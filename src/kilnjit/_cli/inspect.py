@@ -35,7 +35,8 @@ def inspect(
 ) -> None:
     """Show a source's signatures and resources, a capture's call, or a bundle's binaries.
 
-    With --arch, a source needs no GPU. For a bundle, --arch lists the missing code, and exits with 1 if there is any.
+    With --arch, a source needs no GPU. For a bundle, --arch lists the binaries that this architecture cannot
+    run, and exits with 1 if there are any.
     """
     if os.path.isdir(source):
         captures.show(source, as_json)

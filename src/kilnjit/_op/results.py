@@ -86,7 +86,7 @@ def following(function: Function, outputs: tuple[Any, ...]) -> Function:
 
     def change(plan: Plan) -> Plan:
         if plan.result.kind not in (*numbers.NUMBER_KINDS, "status"):
-            raise ArgumentError(f"{plan.signature}\n  cannot be bound, since a step can return only a number too.")
+            raise ArgumentError(f"{plan.signature}\n  cannot be bound, because its result is not a number.")
         return plan._replace(wrap_result=lambda result: (*outputs, result))
 
     return _with_change(function, change)

@@ -1,6 +1,7 @@
 """An import hook that passes torch.utils.cpp_extension to a function as soon as that module has been imported.
 
-Every child process runs this file at startup, even if its Python lacks kilnjit. So this file imports only `sys`.
+After a program calls `use_for_cpp_extension`, every Python process that it starts runs this file at startup. That
+Python may lack kilnjit, so this file imports only `sys`.
 """
 
 import sys
