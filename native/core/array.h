@@ -9,13 +9,13 @@
 
 namespace kilnjit {
 
-// The library that made a device array. A call waits for the array's pending work differently for each library.
+// The library that made a device array. It decides how a call waits for the device work that is writing the array.
 enum class Framework : uint8_t {
   none,
   torch,      // The call runs on torch's current stream.
   cupy,       // The call runs on CuPy's current stream.
-  jax,        // JAX exports an array only once it is ready.
-  dlpack,     // Each call passes its stream to __dlpack__.
+  jax,        // JAX hands over an array only once it is computed, so the call need not wait.
+  dlpack,     // Each call passes its stream to __dlpack__, which makes that stream wait for the array.
   interface,  // Each call waits for the stream in __cuda_array_interface__.
 };
 
@@ -27,7 +27,7 @@ constexpr bool has_current_stream(Framework framework) {
   return framework == Framework::torch || framework == Framework::cupy;
 }
 
-// An Array owns nothing. The shape and the strides belong to the array's producer.
+// An Array owns nothing. The shape and the strides belong to the object that the Array was read from.
 struct Array {
   char* data;
   const int64_t* shape;
@@ -54,7 +54,7 @@ struct Array {
   int64_t element_count() const;
   // Returns the number of bytes from `data` to the end of the highest element in memory. The array must not be empty.
   int64_t reach() const;
-  // As in NumPy and torch, an axis of one element may have any stride. An empty array gets no special treatment.
+  // As in NumPy and torch, an axis of one element may have any stride. But an empty array's strides are checked too.
   bool is_contiguous() const;
   // Writes the strides to `out`, counted in elements. Throws if a stride is not a whole number of elements.
   void element_strides(int64_t* out) const;

@@ -1,5 +1,5 @@
-// Groups calls with similar arguments into "kinds". The tuner checks a candidate kernel on some calls of a kind, and
-// then trusts it for the whole kind. Saved tuning results list the checked kinds, so a change here voids those lists.
+// Groups calls with similar arguments into "kinds". The autotuner tests a candidate kernel on some calls of a kind,
+// then trusts it for the whole kind. Saved tuning results list tested kinds by hash, so changing the hash voids them.
 #pragma once
 
 #include <bit>
@@ -21,8 +21,8 @@ class CallKind {
   static constexpr int64_t kExactUpTo = 16;
   static constexpr int64_t kAlignment = 16;
 
-  // With `tracks_odd_factors`, the kind also records whether 3, 5 and 7 divide each size. Otherwise it is a coarser
-  // "wide kind". To check a whole wide kind at once, the tuner generates a size in it that 3, 5 and 7 do not divide.
+  // With `tracks_odd_factors`, the kind also records whether 3, 5 and 7 divide each size. Without it, the result is a
+  // coarser "wide kind". The tuner tests a wide kind on its most awkward case: a size that 3, 5 and 7 do not divide.
   explicit CallKind(bool tracks_odd_factors) : tracks_odd_factors_(tracks_odd_factors) {}
 
   int64_t value() const { return static_cast<int64_t>(hash_ >> 1); }

@@ -1,7 +1,7 @@
 // DeviceTable, the functions through which the core uses one type of device. The core knows nothing else about devices.
 //
 // The table holds only what is needed on each call. One-time work, such as loading a binary, belongs to the device's
-// Platform (kilnjit/_devices/platform.py). The members' defaults describe one device whose `launch` is synchronous,
+// Platform (kilnjit/_devices/platform.py). The members' defaults suit a lone device whose `launch` is synchronous,
 // so the simplest table sets only `name`, `device_type` and `launch`.
 #pragma once
 
@@ -54,10 +54,10 @@ struct Context {
 // A marker in a stream. The fence "passes" once the device has finished the work that was queued before it.
 struct Fence {
   void* handle = nullptr;     // Null if no fence could be made. The caller must then wait for the stream.
-  bool is_for_graph = false;  // The work is in a replayable graph, so the fence passes when the graph is destroyed.
+  bool is_for_graph = false;  // The work is in a graph that can rerun, so the fence passes once the graph is destroyed.
 };
 
-// The table's functions throw the next three errors. The device's Python Platform builds the error message.
+// A DeviceTable's functions throw the next three errors. The device's Python Platform builds the error message.
 struct DeviceError {
   const char* platform;
   int status;
@@ -94,7 +94,7 @@ struct DeviceTable {
   // Returns the number of multiprocessors that a stream is limited to, or 0 if the stream can use the whole device.
   int (*multiprocessor_limit)(int device, void* stream) = [](int, void*) { return 0; };
 
-  // `has_passed` also frees the fence when it returns true. Only one thread at a time may call these two functions.
+  // `has_passed` also frees the fence when it returns true. Only one thread at a time may call the next two functions.
   Fence (*new_fence)(void* stream) = [](void*) { return Fence{}; };
   bool (*has_passed)(void* handle) = nullptr;
   // Says whether a stream's work is being recorded in a graph.
@@ -102,7 +102,7 @@ struct DeviceTable {
   // Runs `work`, which may free memory, without breaking a graph recording that is in progress.
   void (*beside_recording)(void (*work)(void*), void* data) = [](void (*work)(void*), void* data) { work(data); };
 
-  // Only calls from XLA need these. `copy` and `set_to_zero` run in stream order, and need a current context.
+  // Only calls from XLA need the next three. `copy` and `set_to_zero` run in stream order, and need a current context.
   void (*copy)(void* to, const void* from, size_t size, void* stream) = nullptr;
   void (*set_to_zero)(void* address, size_t size, void* stream) = nullptr;
   const char* (*status_name)(int status) = nullptr;

@@ -37,7 +37,7 @@ struct Tensor {
   uintptr_t address() const { return reinterpret_cast<uintptr_t>(data) + byte_offset; }
 };
 
-// DLManagedTensorVersioned. The older DLManagedTensor starts with a Tensor, so it needs no declaration here.
+// DLManagedTensorVersioned. The older DLManagedTensor is not declared: it starts with a Tensor, and is read as one.
 struct VersionedTensor {
   uint32_t major, minor;
   void* manager;

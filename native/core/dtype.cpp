@@ -26,7 +26,6 @@ constexpr auto kByDlpack = [] {
   using enum Dtype;
   std::array<std::array<Dtype, kSizeCount>, kTypeCodeCount> table{};
   for (auto& row : table) row.fill(other);
-  // Registers dtypes whose sizes double: `bytes`, 2 * `bytes`, 4 * `bytes` and so on.
   const auto add_sizes = [&](unsigned code, unsigned bytes, std::initializer_list<Dtype> dtypes) {
     for (const Dtype dtype : dtypes) {
       table[code][bytes] = dtype;
@@ -47,7 +46,6 @@ constexpr auto kByDlpack = [] {
   return table;
 }();
 
-// A 16-bit float has a sign bit, then an exponent, and then a mantissa.
 constexpr int kSignBit = 0x8000;
 
 int mantissa_bits(Dtype dtype) { return dtype == Dtype::float16 ? 10 : 7; }

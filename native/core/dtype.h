@@ -32,7 +32,7 @@ enum class Dtype : uint8_t {
   record,   // structures and untyped bytes
   swapped,  // any number in the other byte order
   object,   // Python objects, which no parameter takes
-  none,     // None, passed for an optional input of a `kj.op`
+  none,     // Python's None, passed for an optional input of a `kilnjit.op`
   other,
 };
 

@@ -7,7 +7,7 @@
 
 namespace kilnjit {
 
-// Thrown to "refuse" an invalid argument or launch keyword, before the user's code has run.
+// Thrown to reject an invalid argument or launch option (such as `grid=`), before the user's code has run.
 struct Refusal {
   explicit Refusal(const char* why) : reason(why) {}
   virtual ~Refusal() = default;

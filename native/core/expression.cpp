@@ -18,7 +18,6 @@ int64_t multiply(int64_t a, int64_t b) {
   return product;
 }
 
-// Floor or ceiling division. C++'s own division rounds toward zero, so the quotient may need adjusting.
 int64_t divide(int64_t a, int64_t b, bool rounds_up) {
   require(b != 0);
   if (b == -1) return multiply(a, -1);

@@ -1,4 +1,4 @@
-// Evaluates the integer expressions in an operator's declaration, with Python's semantics but in 64 bits.
+// Evaluates the integer expressions that a user gives to `kilnjit.op`, with Python's semantics but in 64 bits.
 #pragma once
 
 #include <vector>
@@ -8,7 +8,7 @@
 
 namespace kilnjit {
 
-// The operations of Node in kilnjit/_op/expressions.py, except those that Python removes when it resolves names.
+// The operations of Node in kilnjit/_op/expressions.py, except those that the Python code has already replaced.
 enum class Operation : uint8_t {
   number,
   slot,
@@ -37,7 +37,7 @@ enum class Operation : uint8_t {
   less,
 };
 
-// Thrown if a call does not fit its operator's declaration. Python repeats the checks to build the error message.
+// Thrown if a call's arguments break the rules given to `kilnjit.op`. Python repeats the checks to build the message.
 struct Misfit {};
 
 // The inputs of an expression. `slots` holds the values of the named dimensions and of the integer arguments.
@@ -63,7 +63,7 @@ struct Expression {
   int64_t compute(const Scope& scope) const;
 };
 
-// No array of an operator may have more dimensions than this.
+// No array of a `kilnjit.op` may have more dimensions than this.
 constexpr int kMaxRank = 64;
 
 }  // namespace kilnjit

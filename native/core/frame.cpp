@@ -29,7 +29,7 @@ Frame::Frame(const Plan& plan)
 
 void Frame::copy_values(const Frame& other) { std::memcpy(scratch_.data(), other.scratch_.data(), plan_.packed_size); }
 
-// Keep this function small. It runs cold, because each launch's driver code evicts it from the CPU's caches.
+// Keep this function small. The driver's launch code evicts it from the CPU's caches, so each call must fetch it again.
 bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, bool allow_strides) {
   const Parameter& parameter = plan_.parameters[index];
   dlpack::Tensor tensor;
@@ -202,7 +202,6 @@ void Frame::check_array(size_t index, const Array& array, bool allow_strides) {
   if (!is_aligned(address, parameter)) refuse("alignment", {static_cast<int64_t>(address)});
 }
 
-// Checks that the function or kernel can access the array's kind of memory: host, device or managed.
 void Frame::check_memory(size_t index, const Array& array) {
   const DeviceTable& table = plan_.table;
   if (array.is_on_host()) {
@@ -223,15 +222,15 @@ void Frame::note_device_array(size_t index, const Array& array) {
 
 void Frame::note_device(int array_device, Framework framework) {
   if (device_ < 0) device_ = array_device;
-  // A host function may copy between devices, so it may take arrays from different devices, if its platform also takes
-  // host arrays. The function runs in the context of its first device array.
+  // A host function may copy between devices, so allow it arrays from several devices, unless the device type accepts
+  // no host arrays. The function runs in the context of its first device array.
   const bool needs_one_device = plan_.is_kernel() || !plan_.table.takes_host_arrays;
   if (needs_one_device && device_ != array_device) refuse("two_devices", {array_device, device_});
   frameworks_ |= bit(framework);
 }
 
 void Frame::note_producer(size_t index, Framework framework) {
-  // torch and CuPy arrays need neither a wait nor an extra reference. The call runs on the framework's current stream,
+  // A torch or CuPy array needs no wait and need not be kept alive. The call runs on the framework's current stream,
   // and the framework reuses freed memory only for work that is queued later on that stream.
   if (has_current_stream(framework)) return;
   states_[index].producer = framework;

@@ -18,11 +18,11 @@ class Frame {
   // Flags for the work that an argument still needs once the call's context and stream are known.
   enum Need : uint8_t {
     kHostMemory = 1,      // Host memory in a call that uses a device. It may have to be pinned.
-    kOrdering = 2,        // Its framework has no current stream, so ask it to make our stream wait for the array.
+    kOrdering = 2,        // The array's framework has no current stream, so the call's stream must wait for the array.
     kCurrentStream = 4,   // The argument stands for the current stream, whose handle is filled in later.
-    kKeepingAlive = 8,    // Without an extra reference, the memory could be reused while the device still needs it.
+    kKeepingAlive = 8,    // Keep the Python object alive, or its memory could be reused while the device needs it.
     kManagedMemory = 16,  // Managed memory, which host code may read only once the device has finished.
-    kDeviceCopy = 32,     // A struct that a kernel takes by pointer. It must be copied from this frame to the device.
+    kDeviceCopy = 32,     // A struct that a kernel takes by pointer. The struct must be copied to the device.
   };
 
   explicit Frame(const Plan& plan);
@@ -59,7 +59,7 @@ class Frame {
   void pack_stream(size_t index, void* stream);
   void pack_current_stream(size_t index);
 
-  // These two pack a raw address, such as one in kilnjit.pointer. They check only its alignment.
+  // The next two pack a raw address, such as one wrapped in kilnjit.pointer. They check no dtype, layout or length.
   void pack_address(size_t index, void* address);
   void pack_address_of(size_t index, const Array& array);
 
@@ -85,7 +85,7 @@ class Frame {
   std::optional<void*> stream_argument() const { return stream_argument_; }
 
   // Calls `use` with an array of pointers to the arguments, substituting `stream` for each current-stream placeholder.
-  // Does not modify the frame, because several threads may run the same bound call (kilnjit.Step) and share its frame.
+  // Does not modify the frame, because several threads may run one pre-packed call (kilnjit.Step) and share its frame.
   template <class Use>
   auto with_arguments(void* stream, Use&& use) const {
     if (!any_needs(kCurrentStream)) return use(arguments_);

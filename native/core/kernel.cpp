@@ -35,7 +35,6 @@ LoadedKernel& Kernel::in(const ContextScope& context) {
   constexpr bool kForLoading = true;
   const ContextScope context(table, device, kForLoading);
   auto* node = new Node{context.id(), load_(device, context.id()), first_};
-  // If another thread adds a node first, the exchange fails and updates `next` for the next try.
   while (!first_.compare_exchange_weak(node->next, node)) {
   }
   return node->kernel;

@@ -20,7 +20,7 @@ T fetch(const void* bytes) {
   return value;
 }
 
-// Returns false if the value does not fit the dtype. Otherwise writes a full 8 bytes; readers use only the low bytes.
+// Returns false if the value does not fit the dtype. Otherwise writes 8 bytes to `out`, even for a narrower dtype.
 bool try_store_integer(Dtype dtype, long long value, void* out);
 
 // Writes the low `bit_size` bits of a value into a bit-field, and leaves the surrounding bits alone.

@@ -28,7 +28,7 @@ void add_axes(const Array& array, std::vector<Axis>& axes) {
 }
 
 // Tests whether a distance in bytes can be written as a sum of i * stride, with one index i for each axis. In typical
-// views a whole axis fits within one stride of the next larger axis, so there are few indices to try.
+// views a whole axis fits within one step of the axis with the next larger stride, so there are few indices to try.
 class Search {
  public:
   explicit Search(std::vector<Axis> axes) {
@@ -67,7 +67,7 @@ class Search {
   bool may_reach(int64_t distance, size_t count) {
     if (distance < 0 || distance > reach_of(count)) return false;
     if (count == 0) return true;
-    // Levels from `finer` up cover only multiples of `divisor`, so the levels below must cover the remainder.
+    // Levels from index `finer` up cover only multiples of `divisor`, so the levels below must cover the remainder.
     for (size_t finer = 0; finer < count; ++finer) {
       if (distance % levels_[finer].divisor > reach_of(finer)) return false;
     }
@@ -131,7 +131,7 @@ bool may_overlap_itself(const Array& array) {
   add_axes(array, axes);
   std::ranges::sort(axes, {}, &Axis::stride);
   // Suppose two elements share a byte. Of the axes on which their indices differ, take the one with the largest stride.
-  // The axes with smaller strides must cancel that axis's offset, moving either way. Try each axis as the largest.
+  // Steps along the smaller-stride axes, forward or backward, must cancel its offset. Try each axis in that role.
   std::vector<Axis> finer{{1, 2 * (array.itemsize - 1)}};
   int64_t finer_reach = array.itemsize - 1;
   for (const Axis& axis : axes) {

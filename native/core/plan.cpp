@@ -41,7 +41,7 @@ Plan::Plan(const DeviceTable& device_table, EntryKind called, Parameter returned
     const bool is_pointer = parameter.kind == Kind::pointer;
     parameter.offset = reserve(parameter.size, is_pointer ? kWord : parameter.align);
     parameter.struct_offset = parameter.offset;
-    // A C signature may not report the pointed-to struct's alignment, so use the largest supported alignment.
+    // A C signature might omit the pointed-to struct's alignment, so use the largest supported alignment.
     if (is_pointer && parameter.has_fields) parameter.struct_offset = reserve(parameter.element_size, Scratch::kAlign);
   }
   for (Parameter field : fields) {

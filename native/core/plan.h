@@ -56,7 +56,7 @@ struct Parameter {
   bool takes_read_only = false;
   bool has_extent = false;
   uint64_t min_size = 0;
-  // Array dtypes that Python must still check against the pointed-to struct. A dtype is removed once it passes.
+  // Array dtypes that Python must still compare with the pointed-to struct's type. A dtype is removed once it passes.
   mutable DtypeSet compared_dtypes = 0;
 
   bool accepts(Dtype element) const { return accepted_dtypes & bit(element); }
@@ -76,8 +76,8 @@ struct Plan {
   bool is_plain() const { return entry_kind == EntryKind::plain; }
   bool is_kernel() const { return entry_kind == EntryKind::kernel; }
 
-  // The type of device that runs the call. A plain host function runs on the CPU, but still has a table here, and
-  // accepts the streams and managed memory of that table's devices.
+  // The type of device that runs the call. A *plain* function (a host function that works on host memory) runs on the
+  // CPU. It still has a table here, because it accepts the streams and managed memory of that type of device.
   const DeviceTable& table;
   EntryKind entry_kind;
   Parameter result;
@@ -87,7 +87,7 @@ struct Plan {
   size_t argument_count;  // The number of the function's own parameters.
   size_t slot_count;      // `argument_count`, plus the number of fields that can hold an array or a stream.
   Thunk thunk;            // Null for a kernel.
-  int usual_device_type;  // The DLPack device type that the fast path accepts.
+  int usual_device_type;  // The DLPack device type that the fast path for torch tensors accepts.
   size_t packed_size;     // The size of all the packed arguments, in bytes.
 };
 

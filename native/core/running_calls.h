@@ -1,4 +1,4 @@
-// Tracks running host functions, so that a Python callback's failure can be reported by the call that ran the callback.
+// Tracks running host functions. If one invokes a Python callback that fails, that function's call reports the failure.
 #pragma once
 
 #include <pthread.h>
@@ -43,7 +43,6 @@ struct RunningXlaCalls : RunningCalls<std::string> {
 // Never destroyed, since XLA may still run while the process exits.
 inline auto& running_xla_calls = *new RunningXlaCalls;
 
-// Lists an XLA call in `running_xla_calls` for the lifetime of this object.
 class XlaCallRecord {
  public:
   XlaCallRecord() : is_recorded_(has_callbacks.load(std::memory_order_relaxed)) {

@@ -11,7 +11,7 @@ const int64_t* declared_sizes(const ArrayRule& rule, const Array& array) {
   return array.shape + (array.ndim - rule.dimensions.size());
 }
 
-// An axis has no gaps if its stride is 1, or equals another axis's stride times that other axis's size.
+// An axis has no gaps if its stride is 1, or if a step along it spans exactly the whole length of some other axis.
 bool has_gaps(const Array& array, const int64_t* strides, int axis) {
   if (array.shape[axis] <= 1 || strides[axis] == 1) return false;
   for (int other = 0; other < array.ndim; ++other) {
@@ -30,7 +30,7 @@ bool ArrayRule::can_follow_strides(const Array& array) const {
   array.element_strides(strides);
   if (named_axes.empty()) return true;
   // An axis is *named* if the kernel is passed its stride. If the last axis is named, the kernel may expect a permuted
-  // layout, so allow any order of axes. It must still derive the unnamed strides from sizes, so those can have no gaps.
+  // layout, so allow any order of axes. The kernel computes the other strides from sizes, so their axes must lack gaps.
   if (is_named(array.ndim - 1)) {
     for (int axis = 0; axis < array.ndim; ++axis) {
       if (!is_named(axis) && has_gaps(array, strides, axis)) return false;

@@ -1,5 +1,5 @@
-// Checks a call's arrays against the shapes that its operator declares. kilnjit/_op/shapes.py does the same for
-// symbolic shapes, and builds the error messages.
+// Checks a call's arrays against the shapes given to `kilnjit.op`, as in "x[n] -> y[n]". kilnjit/_op/shapes.py does the
+// same for symbolic shapes, and builds the error messages.
 #pragma once
 
 #include <algorithm>
@@ -35,7 +35,7 @@ inline bool are_equal(std::span<const int64_t> a, std::span<const int64_t> b) {
   return std::ranges::equal(a, b, [](int64_t left, int64_t right) { return left == right; });
 }
 
-// The functions below throw Misfit.
+// The functions below throw Misfit if a shape is wrong.
 
 // Stores the sizes of the inputs' named dimensions in `scope.slots`, and checks the other sizes. Returns the batch.
 Batch bind_inputs(std::span<const ArrayRule> rules, const Scope& scope);

@@ -39,10 +39,10 @@ struct MapRequest {
   int l2_promotion = 0;  // The caller has checked that it is 0, 64, 128 or 256.
 };
 
-// The arguments passed to the driver, innermost axis first. A captured call saves them, to rebuild the map on replay.
+// The arguments passed to the driver, innermost axis first. A call saved to disk uses them to rebuild the map later.
 struct MapEncoding {
   uint64_t shape[kMaxMapRank];
-  uint64_t strides[kMaxMapRank];  // In bytes. The driver is not given the first, which it takes from `type`.
+  uint64_t strides[kMaxMapRank];  // In bytes. The driver is not given strides[0], which is the size of `type`.
   unsigned box[kMaxMapRank];
   int type;
   int rank;
@@ -65,7 +65,7 @@ struct BadTensorMap {
 };
 
 MapElement tfloat32_element();
-// These two throw BadTensorMap.
+// The next two throw BadTensorMap.
 MapElement map_element(Dtype dtype, int64_t size);
 void make_tensor_map(const Array& array, const MapRequest& request, TensorMap& map);
 

@@ -10,8 +10,8 @@
 namespace kilnjit::torch {
 namespace {
 
-// at::toDLPackNonOwning. We call it directly, because torch's DLPack API first copies the at::Tensor. That copy takes
-// longer than the rest of a kilnjit call. Before torch 2.14 there is no third parameter, and passing one is harmless.
+// at::toDLPackNonOwning. We call it directly, because torch's DLPack API first copies the at::Tensor handle, which is
+// slower than the rest of a kilnjit call. Before torch 2.14 there is no third parameter, and passing one is harmless.
 void (*to_dlpack)(const Tensor&, dlpack::Tensor*, bool read_only) = nullptr;
 bool (*is_negated)(const Tensor&) = nullptr;
 bool (*is_conjugated)(const Tensor&) = nullptr;
@@ -106,7 +106,7 @@ bool has_known_storage(const KnownTensor& known) {
   return storage->data == known.data && storage->bytes == known.bytes;
 }
 
-// Checks the remaining members. `version_counter` is dereferenced only once the members around it have matched.
+// Checks our guess at the rest of the layout. Dereferences `version_counter` only once its neighbours have matched.
 bool has_known_members(const KnownTensor& known, size_t offset) {
   if (!has_known_storage(known)) return false;
   const TensorImpl& impl = *known.tensor->impl;
@@ -186,7 +186,7 @@ bool is_unknown_to_autograd(const Tensor& tensor) { return metadata_offset && !t
 bool try_bump_version(const Tensor& tensor) {
   if (!metadata_offset) return false;
   VersionCounter* counter = tensor.impl->version_counter;
-  if (!counter) return true;  // Autograd never saves an inference tensor.
+  if (!counter) return true;  // Only an inference tensor has no counter, and autograd never saves one.
   // An atomic increment would add 4% to a call's time. A race may lose one increment, but the version still changes.
   const std::atomic_ref version(counter->version);
   version.store(version.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);

@@ -78,16 +78,16 @@ bool find(Function*& function, const char* name) {
   return function != nullptr;
 }
 
-// Fills in `description`. Returns false for a lazy view, if torch throws, or if torch lacks toDLPackNonOwning.
+// Fills in `description`. Returns false if is_lazy_view is true, if torch throws, or if torch lacks toDLPackNonOwning.
 bool try_describe(const Tensor& tensor, dlpack::Tensor& description);
 
 // Asks torch whether the tensor is a lazily negated or conjugated view, which DLPack cannot express.
 bool is_lazy_view(const Tensor& tensor, const dlpack::Tensor& description);
 
-// Says whether the storage extends `bytes` bytes from the tensor's first element. False for a freed or traced tensor.
+// Says whether the storage has `bytes` bytes from the tensor's first element on. False for a freed or traced tensor.
 bool has_memory(const Tensor& tensor, const dlpack::Tensor& description, int64_t bytes);
 
-// Refuses a tensor whose storage is too small for its elements.
+// Throws a Refusal if the tensor's storage is too small for its elements.
 Array to_array(const Tensor& tensor, const dlpack::Tensor& description);
 
 // Returns true only if it is certain that the tensor requires no gradient and has no forward-mode tangent.

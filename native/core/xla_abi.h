@@ -6,7 +6,7 @@
 
 namespace kilnjit::xla {
 
-// The handlers need nothing newer than this FFI version. An XLA that has dropped this version rejects the handlers.
+// The FFI version that kilnjit's handlers need. An XLA that no longer supports this version rejects the handlers.
 constexpr int kMajorVersion = 0;
 constexpr int kMinorVersion = 1;
 
@@ -45,7 +45,6 @@ struct Extension {
   Extension* next;
 };
 
-// Most of XLA's structures start with this.
 struct Header {
   size_t size;
   Extension* extension;

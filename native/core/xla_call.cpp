@@ -21,9 +21,8 @@ std::shared_mutex calls_mutex;
 auto& calls = *new std::unordered_map<int64_t, XlaCall>;
 
 constexpr int kHost = -1;
-constexpr const char* kOtherBuffer = "got a buffer with another shape or dtype than it was traced with.";
+constexpr const char* kOtherBuffer = "got a buffer with another shape or dtype than when JAX traced the call.";
 
-// Where a call runs.
 struct Place {
   int device = kHost;
   void* stream = nullptr;
@@ -57,7 +56,7 @@ Dtype dtype_of(xla::DataType type) {
   }
 }
 
-// Looks up the call by its "key" attribute. That is attribute 0, because XLA sorts "key" and "values" by name.
+// Looks up the call by its "key" attribute. XLA sorts the attributes by name, so "key" comes first, before "values".
 const XlaCall* find_call(const xla::Attributes& attributes) {
   if (attributes.count < 1 || attributes.types[0] != xla::kScalarAttribute) return nullptr;
   const auto& key = *static_cast<const xla::Scalar*>(attributes.items[0]);
@@ -67,7 +66,7 @@ const XlaCall* find_call(const xla::Attributes& attributes) {
   return found == calls.end() ? nullptr : &found->second;
 }
 
-// Counts the input arrays. If there is no "values" attribute, the last operand is no input: it holds the XlaValues.
+// Counts the input arrays. Without a "values" attribute, the last operand holds the bytes for XlaValues, not an input.
 size_t input_count_of(const xla::CallFrame& frame) {
   const bool has_values_operand = frame.attributes.count == 1;
   return static_cast<size_t>(frame.arguments.count) - has_values_operand;
@@ -128,7 +127,7 @@ void pack_array(const Plan& plan, size_t parameter, const Array& array, Frame& a
     }
   } catch (const Refusal& refusal) {
     throw std::runtime_error("cannot take XLA's buffer as argument " + std::to_string(parameter + 1) +
-                             ", because of its " + refusal.reason + ".");
+                             ": it fails the '" + refusal.reason + "' check.");
   }
 }
 
@@ -152,7 +151,7 @@ void check_status(const XlaCall& call, const char* bytes) {
   if (status == call.success.value_or(0)) return;
   if (!call.success) throw std::runtime_error("returned the CUDA status " + std::to_string(status) + ".");
   throw std::runtime_error("returned " + std::to_string(status) + ", but " + std::to_string(*call.success) +
-                           " means success. If its result is no such status, declare result=.");
+                           " means success. If the result is not a status code, pass result= to kilnjit.op.");
 }
 
 void write_result(const Plan& plan, const char* bytes, const xla::Buffer& buffer, const Place& place) {
@@ -191,7 +190,7 @@ void check_place(const XlaCall& call, const Place& place) {
   } else if (plan.is_plain()) {
     throw std::runtime_error("is host code, but JAX runs it on a GPU. Put its arrays on the CPU with jax.device_put.");
   } else if (!plan.is_kernel() && call.stream_parameters.empty()) {
-    throw std::runtime_error("takes no stream, so its work could not be ordered with XLA's. Add a cudaStream_t to it.");
+    throw std::runtime_error("takes no stream, so it cannot run on XLA's stream. Add a cudaStream_t parameter.");
   }
 }
 
@@ -199,7 +198,7 @@ void run(const XlaCall& call, const xla::CallFrame& frame, const Place& place) {
   check_place(call, place);
   const size_t buffer_count = input_count_of(frame) + static_cast<size_t>(frame.results.count);
   if (frame.arguments.count == 0 || buffer_count != call.buffers.size() + call.returns_result) {
-    throw std::runtime_error("got another number of buffers than it was traced with.");
+    throw std::runtime_error("got a different number of buffers than when JAX traced the call.");
   }
   const DeviceTable& table = call.plan->table;
   std::optional<ContextScope> context;
@@ -253,7 +252,7 @@ void run(const XlaCall& call, const xla::CallFrame& frame, const Place& place) {
   } catch (const DeviceUnavailable&) {
     return "cannot use its device's driver.";
   } catch (const Refusal& refusal) {
-    return std::string("cannot be launched, because of its ") + refusal.reason + ".";
+    return std::string("cannot be launched: it fails the '") + refusal.reason + "' check.";
   }
 }
 

@@ -1,4 +1,4 @@
-// Runs a `kj.op` as an XLA FFI call, on XLA's threads and without Python.
+// Runs a `kilnjit.op` as an XLA FFI call, on XLA's threads and without Python.
 //
 // When JAX traces a call, Python checks and packs the arguments, and registers the constant parts as an XlaCall with a
 // key. At run time, XLA passes the handler the key, the buffers, and the sizes and scalars (see xla_values.h).
@@ -26,7 +26,7 @@ struct XlaCall {
 
   std::string label;
   const Plan* plan;
-  const Frame* packed;          // Supplies the default arguments and the null pointers.
+  const Frame* packed;          // The arguments packed at trace time. Supplies the defaults and the null pointers.
   std::vector<Buffer> buffers;  // The inputs come first, and then the outputs.
   std::vector<Map> maps;
   std::vector<uint32_t> stream_parameters;
@@ -41,7 +41,8 @@ bool register_xla_call(int64_t key, XlaCall call);
 
 xla::Error* run_xla_call_on_cpu(xla::CallFrame* frame);
 xla::Error* run_xla_call_on_gpu(xla::CallFrame* frame);
-// XLA may record this handler's work in a CUDA graph. Use it only for kernels: a host function may wait for the device.
+// XLA may record this handler's work in a CUDA graph. Use it only for kernels: a host function may synchronize with the
+// device, which is not allowed during recording.
 xla::Error* run_recordable_xla_call_on_gpu(xla::CallFrame* frame);
 
 }  // namespace kilnjit

@@ -1,4 +1,4 @@
-// Reads the sizes and numbers of one XLA call. kilnjit/_jax/values.py writes them, and documents the format.
+// Reads the sizes and scalar arguments of one XLA call. kilnjit/_jax/values.py writes them, and documents the format.
 #pragma once
 
 #include <span>
@@ -59,7 +59,7 @@ class XlaValues {
   static constexpr int64_t kNoTarget = -1;
 
   [[noreturn, gnu::cold]] static void refuse_damaged() {
-    throw std::runtime_error("got other values than it was traced with.");
+    throw std::runtime_error("got sizes or scalars that do not match the call that JAX traced.");
   }
 
   const char* take(size_t size) {

@@ -1,3 +1,4 @@
+// After the pruner has dropped unused declarations, restores or replaces whatever the kept code needs to compile.
 #include "pruner/completion.h"
 
 #include <set>
@@ -24,8 +25,8 @@ void keep_using_operators(const Unit& unit, SymbolTable& table, Edits& edits) {
   }
 }
 
-// If kept code names a function whose first declaration was dropped, put a placeholder declaration in its place. The
-// name must stay declared: templates look it up even if never instantiated, and it hides the same name in outer scopes.
+// If kept code names a function whose first declaration was dropped, insert a placeholder there. The name must stay
+// declared: even an uninstantiated template looks it up, and the declaration hides the same name in outer scopes.
 void add_placeholders(const Unit& unit, const SymbolTable& table, const Worklist& worklist, Edits& edits) {
   std::unordered_set<Symbol> seen;
   for (const Entry& entry : table.entries) {
@@ -40,10 +41,10 @@ void add_placeholders(const Unit& unit, const SymbolTable& table, const Worklist
   }
 }
 
-// Replace each dropped tag (a device constant used only for its type) with an empty variable. Kernels refer to device
-// variables by their index in a table, so removing a variable would change the machine code.
-// Host code registers each device variable by name, so it needs the tags too. In host code, a tag looks like any other
-// constant, so replace every constant that was dropped from NVIDIA's libraries.
+// Replace each dropped *tag* (a device constant used only for its type) with a variable of an empty struct. Kernels
+// refer to device variables by their index in a table, so removing a variable would change the machine code.
+// Host code registers each device variable by name, so it needs the tags too. There a tag looks like any other
+// constant, so in host code replace every constant that was dropped from NVIDIA's libraries.
 void add_empty_variables(const Unit& unit, const SymbolTable& table, bool is_host_code, Edits& edits) {
   for (const Entry& entry : table.entries) {
     const Declaration& variable = entry.declaration;

@@ -1,4 +1,4 @@
-// The last step in choosing what to keep: adds what the kept declarations need to be valid C++, such as namespaces.
+// The last step in choosing which code to keep. Adds whatever the kept code needs to be valid C++, such as namespaces.
 #pragma once
 
 #include "pruner/edits.h"

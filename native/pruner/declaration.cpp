@@ -5,7 +5,6 @@
 namespace kilnjit::pruner {
 namespace {
 
-// Skip `requires` and the constraints after it, such as `requires Sized<T> && (N > 0)`.
 Position skip_requires_clause(const Unit& unit, Position at) {
   do {
     ++at;
@@ -204,7 +203,7 @@ class Reader {
     if (!unit_.is_any(skip_attributes(unit_, at_), {";", "=", "{", "[", ":"})) return false;
     while (at_ < limit_ && !is(";")) {
       if (is(",")) return false;  // Several variables, as in `int a, b;`.
-      // In an initializer, `<` may well mean "less than".
+      // In an initializer, `<` may mean "less than". If no `>` matches it, skip just the `<`.
       const Position after_angles = opens_angles(unit_, at_) ? skip_angles(unit_, at_) : kFailed;
       at_ = after_angles == kFailed ? unit_.after(at_) : after_angles;
     }
@@ -257,8 +256,8 @@ class Reader {
     return is("{");
   }
 
-  // Guess where a declaration of unknown form ends. If the guess is too early, the rest is read as another declaration.
-  // That is safe: either the rest is also of unknown form and is kept, or dropping the rest causes a syntax error.
+  // Guess where an unparsed declaration ends. If the guess is too early, the rest is read as a second declaration. That
+  // cannot silently change the program: the rest is unparsed too and so is kept, or dropping it causes a syntax error.
   Position guess_end(Position at) const {
     bool may_have_declarators = false;  // Names may follow the closing brace, as in `struct {...} a, b;`.
     bool is_in_angles = false;

@@ -54,11 +54,11 @@ bool has_specifier(const Unit& unit, const Declaration& declaration, std::initia
 bool has_attribute(const Unit& unit, const Declaration& declaration, std::initializer_list<std::string_view> any_of);
 std::vector<Word> declared_names(const Unit& unit, const Declaration& declaration);
 
-// Say whether the body can be removed with no worse risk than an undefined symbol. That is false if the compiler needs
-// the body to evaluate a constant or to deduce the return type.
+// Say whether removing the body can at worst cause an undefined symbol at link time. Return false if the compiler may
+// need the body to evaluate a constant or to deduce the return type.
 bool can_lose_body(const Unit& unit, const Declaration& function);
 
-// Say whether another object file can define the function. It must not be in a class template or anonymous namespace.
+// Say whether another object file can define the function. Callers rule out class templates and anonymous namespaces.
 bool can_be_compiled_apart(const Unit& unit, const Declaration& function, bool is_member);
 
 // A function with an `auto` parameter is a template too.

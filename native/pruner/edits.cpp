@@ -34,7 +34,7 @@ std::string replacement(Edit edit, const std::string& spelling) {
     case Edit::kCloseStub: return "private: struct __kilnjit_stub { ~__kilnjit_stub(); } __kilnjit_stub_member; }";
     case Edit::kToEmptyBody:
       // A dummy body for a device function, which the host compiler normally does not emit. If another declaration adds
-      // `__host__`, the body is emitted, and `.error` fails the build. The endless loop replaces a return value.
+      // `__host__`, the body is emitted, and `.error` fails the build. The endless loop avoids needing a `return`.
       return R"({ __asm__(".error \"the host code needs the body of a device function\""); for (;;) {} })";
     case Edit::kToSemicolon: return ";";
     case Edit::kToPlaceholder:

@@ -1,4 +1,4 @@
-// The pruner's result: one edit for each token of the input.
+// The pruner drops unused library code from preprocessed C++. Its result is one Edit for each token of the input.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +17,7 @@ enum class Edit : uint8_t {
   kCloseStub,      // Replace the closing brace of a class that is cut down to its constructors. See stubs.h.
   kToEmptyBody,    // Replace the opening brace of a device function with a dummy body, for the host compiler.
   kToSemicolon,    // Replace a function's opening brace with `;`, leaving only a declaration.
-  // These three replace the name token of a dropped function or constant with a dummy declaration. See completion.cpp.
+  // The next three replace the name of a dropped function or constant with a dummy declaration. See completion.cpp.
   kToPlaceholder,
   kToEmptyVariable,
   kToEmptyDeviceVariable,

@@ -1,4 +1,4 @@
-// Says which headers belong to the libraries that may be pruned. Every other file counts as the user's.
+// Says which headers belong to libraries, whose unused declarations may be dropped. Every other file is the user's.
 #pragma once
 
 #include <algorithm>

@@ -4,13 +4,15 @@
 //
 // The inputs are concatenated into one translation unit. The options are (see also selection.h):
 //   --libraries FILE  Prune only the headers that match a pattern in FILE (one per line). See libraries.h.
-//   --for PURPOSE     PURPOSE is host-code, device-code, kernels or named-kernels.
+//   --for PURPOSE     What the output is compiled to: host-code, device-code, kernels or named-kernels.
 //   --keep NAME       Keep every declaration named NAME.
 //   --globals FILE    For each name in FILE, keep its declarations in the global namespace.
 //   --all-bodies      Never remove the body of a kept function.
-//   --support NAME    Remove the bodies of the functions in NAME.functions, which a support unit defines (support.h).
-//                     Print `NAME needed` if the output must be linked with the support unit, and `NAME usable` if not.
-//                     The option is ignored if the user's files may conflict with NAME.macros or NAME.headers.
+//   --support NAME    Use a *support unit*: an object file, compiled once, that defines common inline functions
+//                     (support.h). Remove the bodies of the functions listed in the file NAME.functions. Print
+//                     `NAME needed` if the output must be linked with that object file, and `NAME usable` if not.
+//                     Ignored if the user's files set a macro listed in NAME.macros, or if a library includes a
+//                     non-library header that is not listed in NAME.headers.
 //   --make-support TEXT
 //                     Write a support unit for the files whose paths contain TEXT, and print its functions' hashes.
 //   --whole TEXT      With --make-support: if a file's path contains TEXT, include even its uncalled functions.
@@ -88,12 +90,12 @@ void run(const std::vector<std::string>& arguments) {
     } else if (option == "--whole") {
       options.whole_files.insert(arguments.at(next++));
     } else {
-      throw std::runtime_error("there is no option " + option);
+      throw std::runtime_error("unknown option " + option);
     }
   }
   const std::string& output = arguments[next];
   const auto inputs = std::span(arguments).subspan(next + 1);
-  if (inputs.empty()) throw std::runtime_error("there is no input");
+  if (inputs.empty()) throw std::runtime_error("no input file was given");
 
   Unit unit(read_files(inputs), libraries);
   const Selection selection = select(unit, options);

@@ -19,7 +19,7 @@ bool is_sensitive(const Unit& unit, const SymbolTable& table, const Entry& entry
         table.namespaces[entry.scope].is_anonymous || has_specifier(unit, declaration, {"static", "inline"});
     return is_template(unit, declaration) || is_private;
   }
-  // Only device code can call a device function, or a class's device methods, so neither is sensitive.
+  // Only device code can call a device function or a device method, so such a function or class is not sensitive.
   if (declaration.form == Form::kFunction && has_attribute(unit, declaration, {"device"})) return false;
   return declaration.form != Form::kClass && has_cuda_attribute(unit, declaration.range);
 }
@@ -32,7 +32,7 @@ bool has_library_kernel(const Unit& unit) {
   return false;
 }
 
-// Return the user's sensitive declarations and their direct and indirect users, or nullopt if a use cannot be traced.
+// Return the user's sensitive declarations and all that use them, even indirectly. Return nullopt if that is unknown.
 std::optional<std::unordered_set<const Entry*>> sensitive_entries(const Unit& unit, const SymbolTable& table) {
   std::unordered_map<Word, std::vector<const Entry*>> users_of;
   std::vector<const Entry*> pending;
@@ -57,7 +57,7 @@ std::optional<std::unordered_set<const Entry*>> sensitive_entries(const Unit& un
   return found;
 }
 
-// Say whether this is a host template. Library templates and range-for loops can instantiate it without naming it.
+// Say whether this is a template in host code. Library templates and range-for can instantiate one without naming it.
 bool is_generic_host_code(const Unit& unit, const Declaration& declaration) {
   if (runs_only_on_device(unit, declaration) && declaration.form == Form::kFunction) return false;
   return is_template(unit, declaration) || has_generic_lambda(unit, declaration.range);
@@ -130,7 +130,8 @@ bool Policy::is_root(const Entry& entry) const {
     if (is_library_host_variable && is_for_device) return false;
     return pruner::is_root(unit_, table_, entry) && !host_only_.entries.contains(&entry);
   }
-  // This is a support unit (support.h). It must not rerun the libraries' initializers, so no variable is a root.
+  // The output is a support unit: shared inline functions, linked beside the user's code (support.h). It must not run
+  // the libraries' initializers a second time, so no variable is a root (a declaration kept even if nothing names it).
   if (declaration.form == Form::kOther) return true;
   if (!is_in(options_.whole_files, entry)) return false;
   const bool is_plain_class = declaration.form == Form::kClass && !declaration.is_template;

@@ -1,4 +1,4 @@
-// Decides, from the options, where the search for needed code starts (its *roots*), and which function bodies stay.
+// Decides which declarations are *roots*, where the search for needed code starts, and which functions keep a body.
 #pragma once
 
 #include "pruner/selection.h"
@@ -13,14 +13,13 @@ enum class BodyAction {
   kSkipInstantiation,  // Turn an explicit instantiation into a declaration.
 };
 
-// A Pass is one search through the unit. See selection.h.
+// A Pass is one search through the translation unit. See selection.h.
 enum class Pass {
   kSupported,  // Only for a support unit (support.h): find the functions to define, without scanning their bodies.
   kGuess,      // Find the functions that are probably called. They keep their bodies.
   kFinal,      // Find every declaration to keep. A function that kGuess did not find is assumed to be uncalled.
 };
 
-// A declaration that the search has found, and what encloses it.
 struct Found {
   const Declaration& declaration;
   const Entry& entry;  // The declaration itself, or the outermost class around it.

@@ -95,7 +95,8 @@ bool RequiredTypes::is_deduced(const Name& type) const {
   });
 }
 
-// Require a type's template arguments too: `vector<Foo>` requires `Foo`.
+// To *require* a type is to add a condition to `rule`: keep the declaration only if kept code uses that type.
+// This function requires a type's template arguments too, so `vector<Foo>` requires `Foo`.
 void RequiredTypes::add_for_arguments_of(const Name& type, Rule& rule) const {
   const Condition symbols = symbols_of(entry_.scope, type, type.parts.size() - 1);
   const auto alias_of = [&](Symbol candidate) { return table_.info_of(candidate)->alias; };
@@ -105,13 +106,14 @@ void RequiredTypes::add_for_arguments_of(const Name& type, Rule& rule) const {
     }
     return;
   }
-  // The name could mean any of several aliases. Pick one required type per alias, and require any one of the picks.
+  // The name could mean any of several aliases, and a Rule cannot say "all the types of alias A, or all those of B". So
+  // take one type per alias, and require any one of these. Requiring fewer types is safe: it can only keep more code.
   Condition alternatives;
   for (const Symbol candidate : symbols) {
     const Entry* alias = alias_of(candidate);
     if (!alias || alias->declaration.form != Form::kAlias || alias->declaration.is_template) return;
     const Declaration& declaration = alias->declaration;
-    if (declaration.range.begin >= entry_.declaration.range.begin) return;  // This keeps the recursion finite.
+    if (declaration.range.begin >= entry_.declaration.range.begin) return;  // Earlier aliases only, so recursion ends.
     Rule behind;
     RequiredTypes(unit_, table_, *alias)
         .add_for_type({declaration.name.end + 1, declaration.range.end - 1}, Conversions::kIgnored, behind);
@@ -135,7 +137,7 @@ const ConversionSources& RequiredTypes::sources_of(Symbol type) const {
     const Declaration& constructor = member.declaration;
     if (may_hide_constructor(unit_, definition, constructor)) sources.has_anything = true;
     if (!gives_constructor(unit_, constructor) || !is_converting(constructor)) continue;
-    // Implicit conversions do not chain, so the source must already have the type of the constructor's first parameter.
+    // Implicit conversions do not chain, so the value being converted must already have the first parameter's type.
     Rule required;
     const std::vector<Range> parameters = split_list(unit_, constructor.parameters);
     if (!parameters.empty() && !unit_.contains(parameters[0], "*") && !names_member_type(members, parameters[0])) {
@@ -239,8 +241,8 @@ bool RequiredTypes::is_template_parameter(const Declaration& declaration, Positi
   return false;
 }
 
-// An `extern template` is always safe to drop, because the compiler then does the instantiation itself. So keep it only
-// if every name in it is needed. For other declarations, only classes and enums can be required in this way.
+// An `extern template` is always safe to drop, because the compiler then does the instantiation itself. So it is kept
+// only if kept code uses every name in it, even a typedef's. Other declarations depend only on their classes and enums.
 bool RequiredTypes::is_extern_template() const {
   return entry_.declaration.is_instantiation && unit_.is(entry_.declaration.range.begin, "extern");
 }

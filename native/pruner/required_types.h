@@ -1,5 +1,5 @@
-// Finds the classes and enums that a declaration *requires*. If a required type is dropped, no kept code can have a
-// value of that type, so the declaration is useless and is dropped too.
+// Finds the classes and enums that a declaration *requires*: those without which no code can use it. If the pruner
+// drops a required type as unused, no kept code can have a value of that type, so the declaration is dropped too.
 //
 // For example, `hash<Foo>` requires Foo, and `swap(deque<T>&, deque<T>&)` requires deque. `operator<<(ostream&, const
 // Foo&)` requires Foo only if no other type converts to Foo.
@@ -16,17 +16,17 @@ enum class Conversions {
   kWithoutDeduction,  // Require a class only if it is taken by non-const reference.
   kFromBraces,        // Require a class in both of the cases above.
   kFromValues,        // Like kFromBraces. In any other case, require either the class or a type that converts to it.
-  kIgnored,           // Assume no conversions, and require every class. This may be wrong for a parameter.
+  kIgnored,           // Assume no conversions, and require every class. For a function parameter, this is a guess.
 };
 
 class RequiredTypes {
  public:
   RequiredTypes(const Unit& unit, SymbolTable& table, const Entry& entry) : unit_(unit), table_(table), entry_(entry) {}
 
-  // Each method adds one condition to `rule` per required type.
+  // For each required type, these methods add a condition to `rule`: "kept code uses this type".
   void add_for_template_arguments(Rule& rule) const;
   void add_for_parameters(Conversions conversions, Rule& rule) const;
-  void add_for_signature(Rule& rule) const;  // May require too much. Also requires the T of `operator T()`.
+  void add_for_signature(Rule& rule) const;  // Parameters as with kIgnored, plus the T of `operator T()`.
   void add_for_class(size_t part_of_name, Rule& rule) const;
 
   // Say whether this is an unconstrained function template that accepts any arguments, like `f(const T&, U&&)`.

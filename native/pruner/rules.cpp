@@ -1,3 +1,4 @@
+// Builds the rules that say when the pruner keeps a library declaration. rules.h defines Rule, Condition and "root".
 #include "pruner/rules.h"
 
 #include <algorithm>
@@ -32,7 +33,7 @@ bool are_parameters(const Unit& unit, SymbolTable& table, const Entry& entry) {
   return list.empty();
 }
 
-// Say whether a variable has a built-in type or a C type. Global types count as C, since C++ libraries use namespaces.
+// Say whether a variable has a built-in or C type. Assume that a type outside any namespace comes from a C library.
 bool has_c_type(const Unit& unit, const SymbolTable& table, const Entry& entry) {
   const Range head = entry.declaration.head;
   for (Position at = skip_attributes(unit, head.begin); at < head.end; at = skip_attributes(unit, at + 1)) {
@@ -65,7 +66,7 @@ bool is_root_variable(const Unit& unit, const SymbolTable& table, const Entry& e
   // Keep even an unused device variable, since dropping it would change the addresses of the variables after it.
   if (has_attribute(unit, variable, {"device", "constant", "managed"})) return true;
   if (has_specifier(unit, variable, {"constexpr"})) return false;
-  // Static or const plain data can be dropped. Initializing any other variable may have side effects.
+  // A static or const variable of a C type can be dropped if its initializer calls nothing. Others may have effects.
   const bool is_private = has_specifier(unit, variable, {"static", "const"}) && variable.name.parts.size() == 1;
   return !is_private || !has_c_type(unit, table, entry) || may_call(unit, initializer);
 }
@@ -102,8 +103,8 @@ bool needs_arguments(const Unit& unit, const Declaration& member) {
   return !unit.contains(parameters[0], "=") && !unit.contains(parameters[0], "...");
 }
 
-// Say whether rules_for_unnamed_call() applies: the member is called without being named (a constructor, destructor or
-// operator), and it has no body that must be kept anyway.
+// Say whether rules_for_unnamed_call() applies. The member must be one that is called without being named (a
+// constructor, destructor or operator). If it has a body, that body must be removable.
 bool suits_guess_by_signature(const Unit& unit, const Declaration& member) {
   const bool is_called_without_name = member.form == Form::kFunction && (!member.has_type || member.name.is_operator);
   return is_called_without_name && (member.body.empty() || can_lose_body(unit, member));
@@ -232,7 +233,7 @@ Rules rules_for_entry(Unit& unit, SymbolTable& table, const Entry& entry, Reach 
     return rules;
   }
   // Guess that no argument is converted when an operator is called, or when library code finds a function by argument-
-  // dependent look-up. Also guess that such look-up picks an unconstrained template only in the template's own library.
+  // dependent look-up. Also guess that such look-up picks an unconstrained template only for calls in the same library.
   const Scope callers = required.takes_anything() ? callers_in(table.outermost(entry.scope)) : Scope(kCalled);
   rules.push_back(with_types({associated, {symbol(callers, word), called_later}}, Conversions::kIgnored));
   if (name.is_operator) {
@@ -288,7 +289,7 @@ Rules rules_for_member(const Unit& unit, SymbolTable& table, const Entry& entry,
   const bool is_type = member.form == Form::kClass || member.form == Form::kAlias;
   const bool is_using = member.form == Form::kUsing && !member.name.is_operator && !gives_constructor(unit, member);
   if ((!is_named_function && !is_constant && !is_type && !is_using) || defines_variable(unit, member)) return kAlways;
-  // A member hides base members of the same name, so it matters even where it is not a viable overload.
+  // A member hides base members of the same name, so dropping it could change a call that the member cannot even match.
   const bool may_hide = reach != Reach::kLikely && table.may_have_bases(class_name);
 
   const Scope any_class = has_specifier(unit, member, {"friend"}) ? kMentioned : kMember;

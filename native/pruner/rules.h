@@ -1,4 +1,4 @@
-// Builds the rules that say when a library's declaration must be kept.
+// Builds the rules that say when the pruner must keep a library's declaration, rather than drop it as unused.
 //
 // In general, a declaration is kept if kept code uses a name whose look-up could find the declaration. So all overloads
 // of a function are kept together, as are all specializations of a template. required_types.h describes the exceptions.
@@ -15,7 +15,7 @@ using Rule = std::vector<Condition>;
 // A declaration is kept once any of its Rules is met. With no rule, it is never kept.
 using Rules = std::vector<Rule>;
 
-// A *root* is a declaration that may have an effect even if nothing names it. The search starts from the roots.
+// A *root* is a declaration that may have an effect even if nothing names it. The search for used code starts at roots.
 bool is_root(const Unit& unit, SymbolTable& table, const Entry& entry);
 
 // Say whether this is a constexpr variable that is neither a template nor a member.
@@ -34,8 +34,8 @@ enum class Reach {
 // Return the rules for a declaration at namespace scope.
 Rules rules_for_entry(Unit& unit, SymbolTable& table, const Entry& entry, Reach reach);
 
-// Return the rules for keeping only a type's stub (stubs.h) or forward declaration. `for_definition` holds the rules
-// for keeping the whole type.
+// Return the rules for keeping only a type's forward declaration, or only its stub (its bases and constructors; see
+// stubs.h). `for_definition` holds the rules for keeping the whole type.
 Rules rules_at_depth(Unit& unit, const Entry& entry, const Rules& for_definition, Depth depth);
 
 Rules rules_for_constructor_of_stub(const Unit& unit, SymbolTable& table, const Entry& constructor);

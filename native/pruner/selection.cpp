@@ -10,8 +10,9 @@
 namespace kilnjit::pruner {
 namespace {
 
-// Groups the declarations by when they are *offered*: added to the worklist, with rules for when to keep them. Most
-// wait until kept code mentions their name, which is rare. Computing all rules up front would dominate the run time.
+// Groups the declarations by when they are *offered*: added to the worklist, with rules for when to keep them. Roots,
+// which are kept even if nothing names them, are offered first. Most others wait until kept code mentions their name,
+// and few are ever mentioned. Computing every declaration's rules up front would dominate the run time.
 struct DeclarationIndex {
   DeclarationIndex(const Unit& unit, const SymbolTable& table, const Policy& policy) : by_name(unit.word_count()) {
     for (const Entry& entry : table.entries) {
@@ -38,7 +39,7 @@ struct DeclarationIndex {
   std::vector<std::vector<const Entry*>> by_name;  // The rest, which are offered once their name is mentioned.
 };
 
-// A Selector makes one pass over a unit.
+// A Selector makes one pass over a translation unit, and marks the tokens to keep.
 class Selector {
  public:
   Selector(Unit& unit, SymbolTable& table, const Options& options, const DeclarationIndex& declarations, Policy& policy,
@@ -151,13 +152,13 @@ class Selector {
     const bool is_whole = candidate.depth == Depth::kDefinition;
     if (is_kept_whole_[declaration.range.begin]) return;
     const bool is_in_stub = is_member && candidate.class_context->stub_name;
-    if (is_in_stub && is_kept_whole_[entry.declaration.range.begin]) return;  // The full class has replaced the stub.
+    if (is_in_stub && is_kept_whole_[entry.declaration.range.begin]) return;  // The class is already kept in full.
     const bool is_unlikely_overload = is_whole && !candidate.gets_braces && policy_.is_unlikely_overload(declaration);
     is_kept_whole_[declaration.range.begin] = is_whole && !is_unlikely_overload && !is_in_stub;
     if (is_unlikely_overload) {
-      // This overload is not expected to be chosen, so its parameter types are kept only as stubs (see stubs.h).
-      // A braced argument may need a chain of constructors that the stubs lack. So offer the function again, to be
-      // kept in full if a call passes braces.
+      // This overload is not expected to be chosen, so keep its parameter types only as stubs: classes cut down to
+      // their constructors (stubs.h). A braced argument may need a chain of constructors that the stubs lack. So offer
+      // the function again, to be kept in full if a call passes braces.
       candidate.gets_braces = true;
       offer(candidate, {{{symbol(kCalledWithBraces, word_of(unit_, declaration.name))}}});
     }
@@ -200,7 +201,7 @@ class Selector {
     if (function.name.parts.size() > 1 && !is_specialization) return;
     keep_code({function.range.begin, function.body.begin}, context);
     edits_[function.body.begin] = Edit::kToSemicolon;
-    // Keep a virtual function inline. Otherwise it could become the class's key function, whose definition decides
+    // Mark a virtual function `inline`. Otherwise it could become the class's key function, whose definition decides
     // where the vtable is emitted. With the definition removed, there would be no vtable.
     const bool is_inline = has_specifier(unit_, function, {"inline", "__inline", "__inline__"});
     const bool may_be_virtual =
@@ -376,7 +377,7 @@ class Selector {
   const Word operator_word_;
   Edits edits_;
   std::vector<bool> is_kept_whole_;      // Indexed by a declaration's first token.
-  Worklist worklist_;                    // Its items are the elements of `candidates_`.
+  Worklist worklist_;                    // The worklist's item numbers are indices into `candidates_`.
   std::vector<const Entry*> mentioned_;  // Entries that kept code has named, waiting to be offered.
   std::unordered_set<Word> kept_words_;
 
@@ -390,11 +391,11 @@ class Selector {
 }  // namespace
 
 Selection select(Unit& unit, const Options& options) {
-  // Leak these: the program ends soon, and freeing their many small parts would take a tenth of its time.
+  // Leak the objects made with `new`. The program ends soon, and freeing them would take a tenth of its run time.
   SymbolTable& table = *new SymbolTable(unit);
   Policy policy(unit, table, options);
   const DeclarationIndex& declarations = *new DeclarationIndex(unit, table, policy);
-  // Kernel-only output is small, so for it the guessing pass can afford to keep every body that could be called.
+  // Output that holds only kernels is small, so there the guessing pass can afford to keep every possibly called body.
   const Reach guess = options.keeps_all_bodies || options.wants_only_kernels() ? Reach::kPossible : Reach::kLikely;
   const auto search = [&](Pass pass, Reach reach) -> Selector& {
     policy.start(pass);

@@ -35,8 +35,8 @@ struct Options {
   bool keeps_all_bodies = false;       // Never remove the body of a kept function.
   std::vector<Support> supports;
 
-  // Path substrings. If any are given, the output is a support unit (see support.h). The unit defines the reachable
-  // functions of the matching files.
+  // Path substrings. If any are given, the output is a *support unit*: a translation unit that is compiled once and
+  // shared (support.h). It defines the reachable functions of the matching files.
   std::set<std::string> supported_files;
   std::set<std::string> whole_files;  // Path substrings. Treat every function in a matching file as reachable.
 

@@ -4,7 +4,8 @@ namespace kilnjit::pruner {
 
 bool can_be_stub(const Unit& unit, const Declaration& definition) {
   if (unit.has_users_text(definition.range) || has_specifier(unit, definition, {"union"})) return false;
-  // A class with no constructor or virtual function may be a trait or an aggregate, whose members matter.
+  // A stub keeps only a class's bases and constructors. A class with no constructor or virtual function may be a trait
+  // or an aggregate. Such a class needs its other members, so it cannot be a stub.
   bool has_constructor_or_virtual = false;
   for (const ClassMember& member : read_members(unit, definition)) {
     if (may_hide_constructor(unit, definition, member.declaration)) return false;

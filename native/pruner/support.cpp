@@ -5,7 +5,7 @@
 namespace kilnjit::pruner {
 namespace {
 
-// TORCH_CHECK uses this branch hint in C++ but not in CUDA. Skip it, so that a function hashes the same in both.
+// TORCH_CHECK has this branch hint in C++ but not in CUDA. The hash skips the hint, so that it is the same in both.
 constexpr std::string_view kStartOfHint[] = {"(", "__builtin_expect", "(", "static_cast", "<", "bool", ">", "("};
 
 bool starts_hint(const Unit& unit, Position at) {
@@ -40,7 +40,7 @@ Fingerprint fingerprint_of(const Unit& unit, const SymbolTable& table, const Dec
 bool may_disagree_with(const Unit& unit, const Support& support) {
   Position last_in_library = unit.all.end - 1;
   while (last_in_library >= unit.all.begin && !unit.is_library(last_in_library)) --last_in_library;
-  // A header from outside the libraries, such as Debian's pyconfig.h, is harmless if the support unit included it too.
+  // A header from outside the libraries, such as Debian's pyconfig.h, is harmless if `support` was built with it too.
   const auto is_new_file = [&](uint32_t marker) {
     return !support.headers.contains(std::string(unit.markers[marker].quoted_file));
   };

@@ -219,7 +219,7 @@ bool SymbolTable::may_have_device_members(Word class_name) const {
 
 bool SymbolTable::may_be_polymorphic(Word class_name) {
   if (const auto known = is_polymorphic_.find(class_name); known != is_polymorphic_.end()) return known->second;
-  is_polymorphic_[class_name] = true;  // The answer for an unknown class, and for a cycle.
+  is_polymorphic_[class_name] = true;  // Stays true for an unknown class, and ends recursion through a cycle.
   const auto found = classes_.find(class_name);
   if (found == classes_.end()) return true;
   for (const Declaration* definition : found->second) {

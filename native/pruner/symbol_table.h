@@ -1,4 +1,4 @@
-// The symbol table: a unit's namespaces and the declarations in them, with an approximation of C++'s name look-up.
+// A translation unit's namespaces and the declarations in them, with an approximation of C++'s name look-up.
 #pragma once
 
 #include <deque>
@@ -33,7 +33,7 @@ struct Namespace {
 // A Block is one `namespace x { ... }` or `extern "C" { ... }`.
 struct Block {
   Range opening;  // Up to and including the opening brace.
-  bool is_first;  // The first block of a namespace is kept even if it is empty.
+  bool is_first;  // This block first declares its namespace, so the pruner keeps it even if it is empty.
 };
 
 // An Entry is a declaration at namespace scope.
@@ -76,9 +76,8 @@ class SymbolTable {
   Scopes scopes_to_search(Scope scope, const Name& name, size_t index);
 
   const SymbolInfo* info_of(Symbol symbol) const;
-  // Say whether `name` could be a type in one of the `searched` namespaces.
   bool could_be_type(const Scopes& searched, Word name) const;
-  // These three consider every class named `class_name`, in any scope.
+  // The next three consider every class named `class_name`, in any scope.
   bool may_have_bases(Word class_name) const;
   bool may_have_device_members(Word class_name) const;
   bool may_be_polymorphic(Word class_name);

@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kPadding = 8;
 constexpr size_t kTableSize = 1 << 20;  // A unit that includes all of torch has about 100,000 different words.
 
-// Punctuation and literals are never looked up, so each of these kinds needs only one Word for all its tokens.
+// Punctuation and literals are never looked up by spelling, so all tokens of each such kind share one Word (string id).
 enum : Word { kNoWord, kPunctuationWord, kLiteralWord, kUserLiteralWord };
 
 constexpr std::string_view kTypeKeywords =
@@ -97,7 +97,7 @@ size_t punctuation_length(std::string_view rest) {
 
 Unit::Unit(std::string preprocessed, const Libraries& libraries)
     : text(std::move(preprocessed)), libraries_(libraries), table_(kTableSize) {
-  if (text.size() > std::numeric_limits<int32_t>::max()) throw std::runtime_error("the text is longer than 2 GiB");
+  if (text.size() > std::numeric_limits<int32_t>::max()) throw std::runtime_error("the input is larger than 2 GiB");
   spellings_.resize(4);
   kinds_ = {Kind::kPunctuation, Kind::kPunctuation, Kind::kLiteral, Kind::kUserLiteral};
   words_in(kTypeKeywords, Kind::kTypeKeyword);
@@ -222,7 +222,7 @@ void Unit::add_token(size_t begin, size_t end, Word word) {
   }
 }
 
-// An unmatched bracket just gets no partner. The compiler will report it, and does so faster if the code is pruned.
+// An unmatched bracket gets no partner, and pruning goes on. The compiler will report it, and sooner in pruned code.
 void Unit::close_bracket(Position closing, char opening) {
   const auto matches = [&](Position at) { return text[tokens[at].offset] == opening; };
   const auto match = std::find_if(open_brackets_.rbegin(), open_brackets_.rend(), matches);
@@ -240,7 +240,7 @@ Word Unit::intern(std::string_view spelling, Kind kind) {
     if (spellings_[table_[slot]] == spelling) return table_[slot];
     slot = (slot + 1) % kTableSize;
   }
-  if (spellings_.size() > kTableSize / 4 * 3) throw std::runtime_error("the text has too many different names");
+  if (spellings_.size() > kTableSize / 4 * 3) throw std::runtime_error("the input has too many different names");
   table_[slot] = spellings_.size();
   spellings_.push_back(spelling);
   kinds_.push_back(kind);

@@ -1,3 +1,4 @@
+// Lists the symbols that a piece of C++ could refer to, so that the pruner keeps their declarations. See uses.h.
 #include "pruner/uses.h"
 
 #include <algorithm>
@@ -120,7 +121,7 @@ class Scanner {
   bool converts_to_anything(Position keyword) const {
     Position type = keyword + 1;
     while (unit_.kind(type) == Kind::kSpecifier) ++type;
-    // Ignore `operator T*()`. Pruning already assumes that any pointer parameter can match, since null converts to it.
+    // Ignore `operator T*()`. The pruner already assumes that any argument can match a pointer parameter, as null does.
     if (!unit_.is_identifier(type) || unit_.is_any(type + 1, {"::", "*"}) || unit_.is_any(keyword - 1, {".", "->"}))
       return false;
     return context_.is_unparsed || unit_.contains(context_.template_parameters, unit_.spelling(type));
@@ -201,7 +202,6 @@ class Scanner {
     return table_.could_be_type(searched, name);
   }
 
-  // If the name at `at` is being called, return the call's arguments.
   Range arguments_of_call(Position at) const {
     const Position next = unit_.is(at + 1, "<") ? skip_angles(unit_, at + 1) : at + 1;
     if (next == kFailed) return {at + 1, at + 2};  // Unparsable template arguments, so assume that a call follows.
@@ -235,7 +235,7 @@ class Scanner {
     }
   }
 
-  // A method can only be called: as `x.f()`, as `x.f<T>()` or as `(x.f)()`.
+  // The only way to use a method is to call it: as `x.f()`, as `x.f<T>()` or as `(x.f)()`.
   bool may_be_method(Position at) const {
     if (unit_.is(at + 1, "<")) return skip_angles(unit_, at + 1) != kFailed || unit_.is(at - 1, "template");
     return unit_.is_any(at + 1, {"(", "::"}) || (unit_.is(at + 1, ")") && unit_.is(at + 2, "("));
@@ -253,7 +253,6 @@ class Scanner {
     }
   }
 
-  // Go back from the last identifier of a name such as `a::b<int>::c` to its first token.
   Position start_of_qualified_name(Position at) const {
     while (unit_.is(at - 1, "::") || (unit_.is(at - 1, "template") && unit_.is(at - 2, "::"))) {
       if (unit_.is(at - 1, "template")) --at;
@@ -301,7 +300,8 @@ class Scanner {
     return false;
   }
 
-  // Say whether look-up could miss a member of this name. Outside function bodies, only earlier members are visible.
+  // Say whether C++'s look-up could skip the member and find an outer name. Outside function bodies, a member is
+  // visible only after its declaration.
   bool could_pass_over_member(Position at) const { return !context_.body.contains(at) || context_.is_in_unknown_class; }
 
   bool can_be_only_declared(Symbol used) const {
@@ -397,7 +397,7 @@ Position unused_own_name(const Unit& unit, const Declaration& declaration) {
 }
 
 void note_member(Unit& unit, const Declaration& member, EnclosingClass& enclosing) {
-  // A type may not really be a member: a typedef's names are only guessed, and `class X;` may refer to an outer class.
+  // A type's name might not be a member: a typedef's names are only guessed, and `class X;` may mean an outer class.
   const bool surely_declares = member.form == Form::kFunction || member.form == Form::kVariable;
   if (surely_declares && !has_specifier(unit, member, {"friend"})) enclosing.members.insert(word_of(unit, member.name));
   if (!surely_declares) {

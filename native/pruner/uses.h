@@ -7,7 +7,8 @@
 
 namespace kilnjit::pruner {
 
-// Pseudo-scopes record how kept code uses a name: `symbol(kMember, name)` means that the name is used as a member.
+// A pseudo-scope records how a name is used by code that the pruner keeps. For example, `symbol(kMember, name)` means
+// that the name is used as a member.
 enum PseudoScope : Scope {
   kMember = 0xfffffff0,  // As a member of any class.
   kMemberCalledBare,     // As a member that is called with no arguments, as in `x.index()`.
@@ -17,12 +18,12 @@ enum PseudoScope : Scope {
   kMentioned,            // In any way at all.
   kCalled,               // In an unqualified call, so argument-dependent look-up applies.
   kCalledByUser,         // In an unqualified call in the user's own code.
-  kCalledLater,          // In an unqualified call after a declaration. Keyed by that declaration's position.
+  kCalledLater,          // In an unqualified call after a declaration. The declaration's position replaces the name.
   kCalledWithBraces,     // In a call with a braced list as an argument.
   kCalledLoosely,        // In a call with a braced list or template arguments, so deduction cannot exclude overloads.
-  kNamedAsValue,         // In the user's code without a call, so no arguments can exclude an overload.
-  kConvertsToAnything,   // A flag (keyed by 0): a kept class has a conversion like `template <class T> operator T()`.
-  kAssociated,           // Keyed by a Scope, not by a name: argument-dependent look-up could search that namespace.
+  kNamedAsValue,         // In the user's code without a call, as in `&f`, so any overload could be meant.
+  kConvertsToAnything,   // A flag, with name 0: a kept class has a conversion like `template <class T> operator T()`.
+  kAssociated,           // A Scope replaces the name: argument-dependent look-up could search that namespace.
 };
 
 // Return the pseudo-scope for the members of every class named `class_name`.
@@ -40,7 +41,6 @@ inline Symbol at_depth(Symbol type, Depth depth) { return type | static_cast<uin
 // Return the look-up key for a declared name. Literal operators share one key, and all other operators share another.
 Word word_of(Unit& unit, const Name& name);
 
-// A class around the code that is being scanned.
 struct EnclosingClass {
   Word name;
   std::unordered_set<Word> members;  // Member names, which hide the same names in outer scopes.
@@ -49,7 +49,6 @@ struct EnclosingClass {
   const EnclosingClass* outer;
 };
 
-// What is known about the surroundings of a piece of code.
 struct Context {
   Scopes visible;  // An unqualified name is looked up in these namespaces.
   const EnclosingClass* enclosing = nullptr;

@@ -1,5 +1,5 @@
-// Tracks which declarations must be kept. The caller *offers* each declaration as an item with its rules (see rules.h),
-// and marks symbols as needed. Once any rule of an item is met, take_ready() returns the item.
+// Tracks which declarations must be kept. The caller *offers* each declaration as an item with rules (rules.h), and
+// marks the symbols that kept code uses as *needed*. take_ready() returns an item once those symbols satisfy a rule.
 #pragma once
 
 #include <optional>
@@ -31,7 +31,7 @@ class Worklist {
     }
   }
 
-  // Mark a symbol as needed. Return false if it was needed already.
+  // Return false if the symbol was already marked as needed.
   bool need(Symbol wanted) {
     State& state = states_[wanted];
     if (std::exchange(state.is_needed, true)) return false;

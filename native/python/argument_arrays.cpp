@@ -1,4 +1,4 @@
-// The methods of Arguments that list a packed call's arrays, wait for them and keep them alive.
+// The methods of Arguments that list a call's arrays, make the call's stream wait for them, and keep them alive.
 #include "python/arguments.h"
 #include "python/retention.h"
 #include "python/stream.h"
@@ -69,7 +69,7 @@ void Arguments::order_arrays_before(void* stream) {
   for (size_t index = 0; index < count_; ++index) {
     if (!frame_.needs(index, Frame::kOrdering)) continue;
     const Framework producer = frame_.producer(index);
-    // __dlpack__ makes the default stream wait for the array. If this call has just invoked it, do not wait again.
+    // __dlpack__ makes the default stream wait for the array. If packing has just called __dlpack__, do not wait again.
     const bool was_just_read = !is_bound_ && !is_tensor_map(values_[index]);
     if (!stream && producer == Framework::dlpack && was_just_read) continue;
     try {

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kNothing = INT64_MIN;  // For None, and for an argument that was left out.
 constexpr int kMaxDepth = 32;
-constexpr Py_ssize_t kMaxItems = 16;  // Numbers in a longer list are treated as data, and do not affect the CallKind.
+constexpr Py_ssize_t kMaxItems = 16;  // The numbers in a list longer than this are left out of the CallKind hash.
 
 PyObject* kind_of(PyObject*, PyObject* args) {
   return guarded([&]() -> PyObject* {
@@ -113,7 +113,7 @@ void ArgumentKinds::add_array(const Array& array) {
 }
 
 PyMethodDef argument_kinds_functions[] = {
-    {"kind_of", kind_of, METH_VARARGS, "Return the kind of a call that has these arguments."},
+    {"kind_of", kind_of, METH_VARARGS, "Return a hash that all calls with similar arguments share."},
     {},
 };
 

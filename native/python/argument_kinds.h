@@ -1,4 +1,4 @@
-// Computes a call's CallKind from its Python arguments. The tuner treats calls of the same kind as interchangeable.
+// Computes a CallKind, a hash that similar calls share, from Python arguments. The autotuner treats such calls alike.
 #pragma once
 
 #include "core/call_kind.h"
@@ -10,7 +10,7 @@ class ArgumentKinds {
  public:
   explicit ArgumentKinds(CallKind& kind) : kind_(kind) {}
 
-  // `value` is null for an omitted argument. Similar integers are of one kind, as suits sizes, unless `is_exact`.
+  // `value` is null for an omitted argument. Similar integers give the same hash, unless `is_exact` is set.
   void add(PyObject* value, bool is_exact, int depth = 0);
 
  private:

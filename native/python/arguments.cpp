@@ -134,7 +134,7 @@ bool Arguments::try_pack_common(size_t index) {
 [[gnu::noinline, gnu::flatten]] bool Arguments::try_pack_known_array(size_t index, const Array& array) {
   const Parameter& parameter = plan_.parameters[index];
   if (parameter.takes_description || plan_.table.device_type < 0) return false;
-  // The arrays rejected here may have to outlive the call. Only pack_any keeps the DLPack capsules needed for that.
+  // The next line rejects arrays that may have to outlive the call. Only pack_any keeps their DLPack capsules alive.
   if (array.is_on_host() ? !plan_.is_plain() : !has_current_stream(array.framework)) return false;
   PyObject* object = unwrapped(values_[index]);
   check_elements(index, object, array);
@@ -147,7 +147,7 @@ bool Arguments::try_pack_common(size_t index) {
   return true;
 }
 
-// Records an array that is passed by address, if it is a torch tensor, so that inform_torch can check it.
+// If an array passed by address is a torch tensor, records it for inform_torch's autograd checks.
 [[gnu::noinline]] void Arguments::note_array(size_t index, PyObject* array) {
   if (is_torch_tensor(array)) tensors_.add(array, index, use_of(index));
 }
@@ -196,7 +196,6 @@ void Arguments::pack_number(size_t index, PyObject* value, void* out) {
   pack_integer(parameter.dtype, value, out);
 }
 
-// Applies the parameter's `convert` function to `value`, if there is such a function, and keeps the result alive.
 PyObject* Arguments::converted(size_t index, PyObject* value) {
   const Ref& convert = plan_.details[index].convert;
   if (!convert) return value;
@@ -257,7 +256,7 @@ void Arguments::pack_pointer(size_t index) {
   }
   if (parameter.takes_stream && exporter == Exporter::stream) return frame_.pack_stream(index, stream_handle(value));
   if (exporter == Exporter::handle && !receives_address(parameter)) {
-    // Only a void* parameter accepts an address without kilnjit.pointer. `takes_stream` doubles as the test for void*.
+    // Only a void* parameter accepts an address not wrapped in kilnjit.pointer. Only a void* has `takes_stream` set.
     if (!parameter.takes_stream) refuse("type");
     return pack_raw_address(index, value);
   }
@@ -272,7 +271,7 @@ void Arguments::pack_pointer(size_t index) {
   note_array(index, value);
 }
 
-// Requires an earlier read_or_refuse for the argument, which fills in its Hold.
+// Call read_or_refuse for the argument first, since that sets the `holds_[index].owner` that is read here.
 bool Arguments::is_ctypes_pointer(size_t index, Exporter exporter) const {
   static PyObject* const name = intern("has_length");
   return exporter == Exporter::unusual && !is_true(own(PyObject_GetAttr(holds_[index].owner, name)).get());

@@ -26,22 +26,22 @@ class Arguments {
   void take_keyword(PyObject* name, PyObject* value);
   void pack();
 
-  // Lets a kilnjit.op supply arrays that it has already read and checked for strides, so that they are not read again.
+  // Lets a kilnjit.op supply arrays that it has already read, and whose strides it has checked, to avoid reading twice.
   // `arrays` has one item, possibly null, for each argument. It has no items for struct fields.
   void use_arrays(const Array* const* arrays) { known_arrays_ = arrays; }
 
-  // Tells torch which tensors the call may write. Refuses the call if autograd or a tracer would need to record it.
+  // Tells torch which tensors the call may write. Throws if autograd or a tracer would need to record the call.
   void inform_torch() const { tensors_.before_call(); }
 
   // Calls `visit` with each value that is passed by address, and so may be an array.
   using ArrayVisitor = std::function<void(PyObject* array, size_t index, bool is_written)>;
   void for_each_array(const ArrayVisitor& visit) const;
 
-  // After mark_as_bound: calls `visit` with each array that was packed by copying its elements, and with the copy.
+  // Calls `visit` with each array that was packed by copying its elements, and with the copy. Needs mark_as_bound.
   using CopyVisitor = std::function<void(PyObject* array, size_t index, std::span<char> copy)>;
   void for_each_copy(const CopyVisitor& visit) const;
 
-  // Checks the element type of an array that is supplied later, such as an XLA buffer.
+  // Checks the element type of an array whose memory is supplied only after packing, such as an XLA buffer.
   void check_deferred(size_t index, const Array& array);
 
   // Makes `stream` wait until the arrays are ready. Skips torch, CuPy and JAX arrays, which need no such wait.
@@ -54,7 +54,7 @@ class Arguments {
   void retain_arrays(void* stream);
 
   // Marks the call as bound: packed now, and run later. Packing a DLPack array makes the default stream wait for the
-  // array, but only once, so a bound call must wait again at each run. Call this before `pack`.
+  // array. A bound call is packed only once, so it must repeat that wait at each run. Call this before `pack`.
   void mark_as_bound() { is_bound_ = true; }
 
   // Prepares a bound call's structs for another run. Updates each field that was given as kilnjit.CURRENT_STREAM. Also
@@ -126,9 +126,9 @@ class Arguments {
 
   const PythonPlan& plan_;
   const size_t count_;
-  PyObject** values_;  // Borrowed references for arguments. Owned ones for fields, since a field's dict can change.
+  PyObject** values_;  // Borrowed references for arguments. Owned ones for struct fields, whose dict can change.
   Hold* holds_;
-  size_t hold_count_ = 0;  // Common arguments need no Hold, so only this many have been initialised.
+  size_t hold_count_ = 0;  // The number of Holds initialised so far. Most arguments need no Hold to stay alive.
   Ref kept_;               // A list of converted arguments, created on first use.
   Ref refused_field_;      // The value of the field that was refused.
   Ref written_structs_;    // A list of (index, bytes before the call) for the structs to write back.

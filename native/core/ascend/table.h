@@ -1,4 +1,4 @@
-// Ascend's DeviceTable. It sets no functions, because the user's host functions launch an NPU's kernels themselves.
+// The DeviceTable for Ascend NPUs. It needs no functions, because the user's host code launches the NPU kernels.
 #pragma once
 
 #include "core/device_table.h"

@@ -17,7 +17,7 @@ struct KnownContext {
   int device;
 };
 
-// The mutex guards the two maps. They are leaked, since threads may still launch kernels while the process exits.
+// The mutex guards the two maps. The maps are leaked, since threads may still launch kernels while the process exits.
 std::mutex contexts_mutex;
 auto& primary_contexts = *new std::unordered_map<int, void*>;
 auto& known_contexts = *new std::unordered_map<unsigned long long, KnownContext>;
@@ -78,7 +78,6 @@ void* primary_context(int device, bool retain_again) {
   return context;
 }
 
-// Makes the device's primary context current, and returns its id.
 unsigned long long push_primary_context(int device) {
   unsigned long long id;
   Result result = 0;

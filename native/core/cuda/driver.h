@@ -1,4 +1,4 @@
-// Opens the CUDA driver and manages its contexts. Driver calls needed only once are in kilnjit/_devices/cuda/driver.py.
+// Opens the CUDA driver and manages its contexts. One-time work is done from Python: kilnjit/_devices/cuda/driver.py.
 #pragma once
 
 #include <cstddef>
@@ -36,7 +36,7 @@ struct Driver {
   Result (*destroy_event)(void* event);
   Result (*create_user_object)(void** object, void* data, void (*destroy)(void*), unsigned count, unsigned flags);
   Result (*graph_retain_user_object)(void* graph, void* object, unsigned count, unsigned flags);
-  // These two are null before CUDA 12.4.
+  // The next two are null before CUDA 12.4.
   Result (*stream_green_context)(void* stream, void** context);
   Result (*green_resource)(void* green_context, Resource* resource, int type);
 };

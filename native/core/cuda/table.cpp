@@ -45,7 +45,7 @@ void check_launch(Result result, const LoadedKernel& kernel) {
 }
 
 void launch_kernel(LoadedKernel& kernel, const LaunchOptions& options, void** arguments, void* stream) {
-  // `options.grid` counts blocks, but the driver expects a count of clusters if the kernel has __block_size__.
+  // `options.grid` counts blocks, but the driver counts clusters if the kernel is declared with CUDA's __block_size__.
   const Extent& unit = kernel.grid_unit;
   const Extent grid = unit == kOneBlock ? options.grid : counted_in_clusters(options.grid, unit);
   if (options.shared_bytes > kernel.shared_limit.load(std::memory_order_acquire)) {

@@ -29,7 +29,6 @@ constexpr int kMaxBoxExtent = 256;
   throw BadTensorMap{message};
 }
 
-// Formats the numbers as a Python tuple, or as a plain number if there is only one.
 [[gnu::cold]] std::string spelled(const AxisValues& numbers) {
   std::string text;
   for (int axis = 0; axis < numbers.count; ++axis) {
@@ -42,7 +41,7 @@ constexpr int kMaxBoxExtent = 256;
 // Maps a width in bytes to the driver's enum: 0 -> 0, `narrowest` -> 1, 2 * `narrowest` -> 2, and so on.
 int width_choice(int bytes, int narrowest) { return std::bit_width(static_cast<unsigned>(bytes / narrowest)); }
 
-// The map's shape and strides, outermost axis first. The unit is the map's element, which `dtype=` may have resized.
+// The tensor map's shape and strides, outermost axis first. They count elements of `dtype=`, if the user gave one.
 struct Layout {
   AxisValues shape;
   AxisValues strides;
@@ -97,7 +96,7 @@ Layout layout_of(const Array& array, const MapRequest& request, int element_size
   if (request.shape) {
     layout = contiguous_layout(*request.shape);
     if (!request.strides && !array.is_contiguous()) {
-      reject("needs strides= beside shape=, since the array is not contiguous.");
+      reject("needs strides= as well as shape=, since the array is not contiguous.");
     }
   } else {
     read_own_layout(array, element_size, layout);
@@ -126,9 +125,9 @@ void encode_axes(const Layout& layout, const AxisValues& box, int element_size, 
     const long long extent = layout.shape[axis];
     long long stride = layout.strides[axis] * element_size;
     if (extent < 1 || extent > kMaxExtent)
-      reject("needs 1 to 2**32 elements an axis, but axis %d has %lld.", axis, extent);
+      reject("needs 1 to 2**32 elements per axis, but axis %d has %lld.", axis, extent);
     if (box[axis] < 1 || box[axis] > kMaxBoxExtent) {
-      reject("box= needs 1 to 256 elements an axis, but got %s.", spelled(box).c_str());
+      reject("box= needs 1 to 256 elements per axis, but got %s.", spelled(box).c_str());
     }
     if (axis < rank - 1) {
       // The stride of a one-element axis is never used, so round the stride up to a value that the driver allows.
@@ -149,10 +148,10 @@ void encode_axes(const Layout& layout, const AxisValues& box, int element_size, 
 void check_box_row(const MapRequest& request, int element_size) {
   const int row_bytes = static_cast<int>(request.box[request.box.count - 1]) * element_size;
   if (row_bytes % kAlignment != 0) {
-    reject("box= needs a last axis of a multiple of 16 bytes, but %s has %d.", spelled(request.box).c_str(), row_bytes);
+    reject("box= needs rows that span a multiple of 16 bytes, but %s has %d.", spelled(request.box).c_str(), row_bytes);
   }
   if (request.swizzle != 0 && row_bytes > request.swizzle) {
-    reject("box= needs a last axis of at most the swizzle's %d bytes, but %s has %d.", request.swizzle,
+    reject("box= needs rows that span at most the swizzle's %d bytes, but %s has %d.", request.swizzle,
            spelled(request.box).c_str(), row_bytes);
   }
 }
@@ -172,7 +171,7 @@ MapElement map_element(Dtype dtype, int64_t size) {
     case Dtype::float64: return {kMapF64, 8, true};
     default: break;
   }
-  // TMA only copies the elements, so a type that the driver lacks can be treated as an unsigned integer.
+  // The GPU only copies the elements, so a type that the driver lacks can be treated as an unsigned integer.
   switch (size) {
     case 1: return {kMapU8, 1, false};
     case 2: return {kMapU16, 2, false};
