@@ -29,7 +29,7 @@ class Op(BaseOp):
 
     def __init__(self, callee: Callee, declared: Spec, tuned: OpCandidates | None = None) -> None:
         self._tuned = tuned
-        if tuned:  # The parameters in `tune=` have values only in a candidate, so initialise from the first one.
+        if tuned:  # Only a candidate has values for the names in `tune=`, so initialise from the first candidate.
             super().__init__(tuned.first._callee, tuned.first._spec, tuned.first._scanned)
         else:
             super().__init__(callee, declared)
@@ -40,7 +40,7 @@ class Op(BaseOp):
 
     @property
     def tunings(self) -> list[Tuning]:
-        """Return the results for each tuning key that this process has seen. The list prints as tables."""
+        """Return the tuning results for each value of `key=` that this process has seen. The list prints as tables."""
         return Tunings(self._tuned.tunings(self._families.values()) if self._tuned else ())
 
     def _make_family(self, dtypes: tuple[str, ...], device: int, green_sms: int) -> BaseFamily:
@@ -142,7 +142,7 @@ def op(
 def _check_launch(entry: Function | Kernel, launch: Mapping[str, object]) -> None:
     if isinstance(entry, Function) and launch:
         raise ArgumentError(
-            f"takes no {next(iter(launch))}= as a host function. For a kernel, declare lib.kernel(name)."
+            f"takes no {next(iter(launch))}= as a host function. For a kernel, pass lib.kernel(name) to op."
         )
     if isinstance(entry, Kernel) and (missing := [name for name in ("grid", "block") if name not in launch]):
         raise ArgumentError(

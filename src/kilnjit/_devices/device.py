@@ -1,4 +1,4 @@
-"""Defines Device: the allocation, copying, synchronization and timing used by captures, replays and benchmarks."""
+"""Defines Device: the allocation, copying, synchronization and timing used to save, replay and benchmark calls."""
 
 from __future__ import annotations
 
@@ -23,21 +23,19 @@ class Fault(NamedTuple):
 
     text: str
     is_bad_address: bool = False
-    address: int | None = None  # Known only on the host.
+    address: int | None = None  # The address that faulted. Known only for a fault in host code.
     is_write: bool | None = None
     is_clean: bool = False  # True for a catchable failure: an exception or a refused launch.
 
 
 class MemoryRange(NamedTuple):
-    """A range of addresses in one kind of memory."""
-
-    memory: str
+    memory: str  # The kind of memory, such as "host", "cuda" or "managed".
     start: int
     size: int
 
 
 class Device:
-    """Base class of all devices, which itself implements the host (CPU). Each platform subclasses it."""
+    """The host (CPU), and also the base class of each platform's devices."""
 
     is_host = True
     platform = "host"  # With `index`, this lets another process reopen the device.
@@ -73,11 +71,11 @@ class Device:
         return None
 
     def target_if_different(self, built_for: Sequence[str], captured_on: str) -> str:
-        """Return "" if a captured binary can run on this device. Otherwise return the target to rebuild it for."""
+        """Return "" if a saved call's binary can run on this device. Otherwise return the target to rebuild it for."""
         return ""
 
     def note_stream_argument(self, stream: int) -> None:
-        """Switch to the stream that a call was passed. Needed only if the C++ core does not report a call's stream."""
+        """Adopt a call's stream argument as `self.stream`. Needed only if the C++ core does not report the stream."""
 
     def with_current_stream(self) -> Device:
         return self
@@ -90,7 +88,7 @@ class Device:
         return False
 
     def open_stream(self) -> None:
-        """Switch to a new stream, on devices whose default stream is not suitable."""
+        """Create a stream and use it from now on, if this device's default stream is not suitable."""
 
     def synchronize(self) -> None:
         pass
@@ -194,7 +192,7 @@ class Device:
         return None
 
     def memory_around(self, address: int) -> MemoryRange | None:
-        """Return the memory that a raw pointer may reach: its allocation, limited to _RAW_REACH_BYTES each way."""
+        """Return the part of the allocation around `address` that lies within _RAW_REACH_BYTES of `address`."""
         allocation = self.allocation_around(address)
         if not allocation:
             return None
@@ -203,12 +201,12 @@ class Device:
         return MemoryRange(allocation.memory, start, end - start)
 
     def encode_tensor_map(self, map: TensorMap, address: int) -> bytes:
-        raise CaptureError(f"the call has a tensor map, which {self.name()} cannot make.")
+        raise CaptureError(f"the call takes a CUDA tensor map, which cannot be created on {self.name()}.")
 
     def ffts_address(self) -> int:
         """Return the address through which the cores of an NPU signal to each other."""
         raise CaptureError(f"the call needs an NPU's control address, which {self.name()} does not have.")
 
     def bind_foreign_kernel(self, image: bytes, manifest: Manifest, arguments: bytes) -> Callable[[], None]:
-        """Load a kernel from another tool's capture, such as Triton's, and return a function that launches it."""
+        """Load the kernel of a call that another tool, such as Triton, saved. Return a function that launches it."""
         raise CaptureError(f"{self.name()} cannot run this kind of capture.")

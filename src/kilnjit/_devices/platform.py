@@ -48,7 +48,7 @@ if TYPE_CHECKING:
             """Return the symbols of the variables that kernels can only read."""
 
         def is_static(self, symbol: str) -> bool:
-            """Say whether a variable is private to the source that defines it."""
+            """Say whether a variable has internal linkage, so that only its own source file can use it."""
 
 
 class Platform:
@@ -63,7 +63,8 @@ class Platform:
     noun = "a device"  # For messages.
     is_host = False
     runs_under_jax = False
-    # Set if C++ cannot switch devices. Wraps each call, makes the given device current, and yields its current stream.
+    # Set if the DeviceTable cannot switch devices. Each call then runs inside this context manager, which makes the
+    # given device current and yields that device's current stream.
     enter_device: Callable[[int], AbstractContextManager[int]] | None = None
 
     @property
@@ -75,7 +76,7 @@ class Platform:
         return _core.in_context(self.table, device, work, for_loading)
 
     def current_index(self) -> int:
-        """Return the device that a launch with no arrays would use."""
+        """Return the index of the device on which a kernel with no array arguments would be launched."""
         return self.in_context(-1, lambda device, _context: device)
 
     # Loading
@@ -107,7 +108,7 @@ class Platform:
         raise NotImplementedError
 
     def current_device(self, device: int | None) -> Device | None:
-        """Open a device with its current stream. `device=None` means the one in use. Return None if none is in use."""
+        """Open a device with its current stream. For `device=None`, open the device in use, if any, or return None."""
         return None
 
     def native_target(self, device: int | None) -> str:
@@ -115,10 +116,10 @@ class Platform:
         raise NotImplementedError
 
     def multiprocessor_count(self, device: int) -> int | None:
-        """Return the device's multiprocessor count, which a `kilnjit.op` declaration can refer to as `sms`."""
+        """Return the device's multiprocessor count, which expressions in `kilnjit.op` can use as `sms`."""
         return None
 
-    # Errors. The call core calls the first three methods below when a DeviceTable function fails.
+    # Errors. kilnjit's C++ core calls the first three methods below when a DeviceTable function fails.
 
     def failure(self, status: int, action: str) -> Error:
         return LaunchError(f"{action} failed with status {status}.")
@@ -145,9 +146,12 @@ class Platform:
         return None
 
     def read_foreign_capture(self, folder: str) -> Manifest | None:
-        """Read a capture made by another tool, such as Triton. Return None if the folder contains none."""
+        """Read a capture (a saved call) made by another tool, such as Triton. Return None if the folder has none."""
         return None
 
     def exported_constants(self, manifest: Manifest, binary: bytes) -> tuple[str, Dim3, bool]:
-        """For exporting a capture as a C++ program: return (device name, grid unit, needs non-portable clusters)."""
+        """Return what a capture needs in order to be exported as a C++ program.
+
+        That is (device name, the kernel's `grid_unit`, whether its cluster size exceeds CUDA's portable limit).
+        """
         raise CaptureError(f"a call on the {self.name} platform cannot be exported.")

@@ -18,8 +18,8 @@ from kilnjit.errors import ArgumentError
 class JaxCall(NamedTuple):
     family: BaseFamily
     inputs: Sequence[Any]
-    passed: Sequence[object]  # The arguments after the inputs, in order. An omitted argument is `_core.DEFERRED`.
-    integers: Sequence[int]
+    passed: Sequence[object]  # The arguments after the input arrays, in order. An omitted one is `_core.DEFERRED`.
+    integers: Sequence[int]  # The values of the integer arguments that the operator's expressions use.
     others: Arguments  # The same arguments as `passed`, in the form that the caller wrote.
 
     @property
@@ -31,7 +31,7 @@ class JaxCall(NamedTuple):
         given = [*operands, *(None for _ in self.family.roles.spec.outputs)]
         if not self.family.rules.aligned_arrays:
             return given
-        # An output left as None is assumed to be better aligned than XLA guarantees, so give each output an Operand.
+        # `bind_shapes` assumes more alignment for a None output than XLA guarantees, so give each output an Operand.
         return [Operand(operand.shape) for operand in self.family.bind_shapes(given, self.integers).operands]
 
     def scope(self) -> Scope:
@@ -67,7 +67,7 @@ def _as_array(name: str, value: Any) -> Any:
     if value is None:
         return None
     if not isinstance(value, jax.Array | numpy.ndarray):
-        raise ArgumentError(f"argument {name!r} needs an array of JAX or NumPy here, but got {show(value)}.")
+        raise ArgumentError(f"argument {name!r} needs a JAX or NumPy array here, but got {show(value)}.")
     if not all(isinstance(size, int) for size in value.shape):
         raise ArgumentError(f"argument {name!r} has the symbolic shape {value.shape}. JAX must know its sizes.")
     return value if isinstance(value, jax.Array) else jax.numpy.asarray(value)

@@ -29,7 +29,7 @@ from kilnjit.errors import ArgumentError
 _KERNEL_HANDLER = "kilnjit_kernel"
 _FUNCTION_HANDLER = "kilnjit_function"
 _KEY_DIGITS = 15  # A key with this many hex digits fits in a signed 64-bit XLA attribute.
-# Outside jit, XLA compiles a program for each set of scalar values. After this many, scalars are passed as an operand.
+# Outside jit, XLA compiles a program for each set of scalar values. After this many sets, scalars become an operand.
 _MAX_EAGER_PROGRAMS = 4
 
 
@@ -78,7 +78,8 @@ class _FfiCall(NamedTuple):
         return list(ffi_call(*(mesh.varied(operand, axes) for operand in operands), key=self.key, **attributes))
 
 
-# The artifact that owns each FFI key. Two loads of one source need different keys, since each load has its own globals.
+# An FFI key is the integer by which the handler finds a registered call. This maps each key to its Artifact (a built
+# binary). If one source file is loaded twice, each load has its own global variables, and so needs its own keys.
 _binaries: dict[int, object] = {}
 # The FFI key of each registered call, indexed by (binary, the parts of the call other than sizes and scalars).
 _keys: dict[tuple[object, object], int] = {}
@@ -142,7 +143,7 @@ def _prepare(call: JaxCall, variant: Variant, scope: Scope, results: tuple[Any, 
     _register_handlers()
     platform = call.family.callee.program.platform
     is_kernel = bool(variant.keyword_names)
-    # Binding a kernel without arrays loads it on the current GPU, so make the call's GPU current.
+    # `register` binds the kernel with no arrays, which loads it on the current GPU. So make the call's GPU current.
     key, values = platform.in_context(call.family.device, register) if is_kernel else register()
     if _passes_values_as_data(call, key, values):
         # The handler blocks to read the values, so use the handler that XLA does not record in a command buffer.
@@ -153,7 +154,7 @@ def _prepare(call: JaxCall, variant: Variant, scope: Scope, results: tuple[Any, 
 def _passes_values_as_data(call: JaxCall, key: int, values: bytes) -> bool:
     """Say whether to pass the packed sizes and scalars as an operand, instead of compiling them into the program.
 
-    Reading the operand stalls a GPU, so the first few sets of values are compiled in. Under jit on a GPU, all sets are.
+    Reading that operand stalls a GPU. So compile in the first few sets of values, or every set under jit on a GPU.
     """
     if call.is_traced and call.family.device >= 0:
         return False
@@ -171,7 +172,7 @@ def _values_in_programs(key: int, shapes: object) -> set[bytes]:
 def _immutable(problem: str) -> str:
     return (
         f"{problem}, but JAX's arrays cannot be changed in place. "
-        "Have the function write outputs, which follow '->' in its shapes."
+        "Make the function write to output arrays, and list those after '->' in the operator's shapes."
     )
 
 
@@ -182,9 +183,9 @@ def _check_suits_jax(family: BaseFamily, variant: Variant, passed: Sequence[obje
             raise ArgumentError(f"{problem} {CONST_ADVICE}")
     result = variant.signature.result
     if result.kind == "encoded":
-        raise ArgumentError(f"it returns a {result.text}, which XLA could not release.")
+        raise ArgumentError(f"it returns a {result.text}, whose memory XLA would never free.")
     if variant.returns_result and (result.kind not in (*NUMBER_KINDS, "status") or result.dtype == "longdouble"):
-        raise ArgumentError(f'it returns a {result.text}, which cannot be an array of JAX. Declare result="ignore".')
+        raise ArgumentError(f'it returns a {result.text}, which cannot become a JAX array. Declare result="ignore".')
     defaults = {default.position for default in variant.signature.defaults}
     for position, type in enumerate(variant.signature.types):
         rule = variant.arguments[position]
@@ -209,9 +210,9 @@ def _why_not_static(value: object, rule: ArgumentRule, type: Type, is_kernel: bo
     if callable(value):
         return "is a Python function, which cannot be called from XLA."
     if rule.source == "written":
-        return "may be written to, which JAX cannot follow. Make it an output."
+        return "may be written to, but JAX would not see the change. Make it an output."
     if is_kernel and type.kind == "pointer" and isinstance(value, dict | tuple | list):
-        return "would need a copy on each GPU. Take the struct by value."
+        return "is a pointer to a struct, which JAX would have to copy to each GPU. Make the kernel take it by value."
     return ""
 
 
@@ -233,7 +234,7 @@ def _register(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequen
     traced = _trace(family, variant, scope, passed)
     bound = traced.step._describe()
     if not bound["platform"].runs_under_jax:
-        raise ArgumentError(f"it runs on {bound['platform'].noun}, which JAX's arrays are never on.")
+        raise ArgumentError(f"it runs on {bound['platform'].noun}, but JAX cannot put arrays on that kind of device.")
     origin = bound["callable"]._origin(bound["device"] if bound["device"] >= 0 else None)
     _, artifact, entry = origin
     present = [operand for operand, use in zip(scope.operands, variant.arrays, strict=True) if use.dtype != ABSENT]
@@ -242,7 +243,7 @@ def _register(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequen
     left_out = tuple(value is _core.DEFERRED for value in passed)
     run_time_parts = repr([part for part in traced if part is not traced.step])
     shared = (entry.symbol, tuple(values.kept), left_out, run_time_parts)
-    # If a binary has no global variables, all loads of its source share the binary, and so can share FFI keys too.
+    # A binary with no global variables is shared by every load of its source file, so those loads share FFI keys too.
     owner = id(artifact) if has_variables(artifact) else artifact.binary
     if (owner, shared) not in _keys:
         if mirror := bound["callable"]._mirror:

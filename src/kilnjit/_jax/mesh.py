@@ -48,7 +48,7 @@ def varying_type(result: Any, axes: Axes) -> Any:
 
 
 def sharded_as_inputs(spec: Spec, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
-    """Shard each dimension of an output like the first input that is sharded along the same dimension."""
+    """Shard each output dimension like the first sharded input dimension that has the same key in `_dimensions`."""
     import jax
 
     mesh = None
@@ -62,7 +62,7 @@ def sharded_as_inputs(spec: Spec, inputs: Sequence[Any], outputs: Sequence[Any])
                 splits.setdefault(dimension, part)
     if not splits:
         return outputs
-    sharded = list(outputs)  # The function's result may follow the declared outputs.
+    sharded = list(outputs)  # The last item may be the C++ return value, which is not in `spec.outputs`.
     for position, declared in enumerate(spec.outputs):
         parts = [splits.get(dimension) for dimension in _dimensions(declared, outputs[position].ndim)]
         if any(parts):
@@ -72,7 +72,7 @@ def sharded_as_inputs(spec: Spec, inputs: Sequence[Any], outputs: Sequence[Any])
 
 
 def _dimensions(declared: ArraySpec, rank: int) -> list[object]:
-    """Return a key for each dimension: its position if it is part of `...`, or else its declared size."""
+    """Return a key for each dimension: its position if `...` covers it, or else its size expression, such as `n`."""
     if declared.has_any_shape:
         return []
     return [*range(rank - len(declared.dimensions)), *(size.node for size in declared.dimensions)]

@@ -34,7 +34,7 @@ def bind_to_check(op: BaseOp, args: Sequence[Any], keywords: Mapping[str, Any]) 
 
 
 def check_if_asked(op: BaseOp, call: JaxCall) -> None:
-    """Check the call if KILNJIT_CHECK is set. A hook in the C++ core checks non-JAX calls, but XLA bypasses it."""
+    """Check the call if KILNJIT_CHECK is set. XLA bypasses the hook in the C++ core that checks other calls."""
     if not sessions.guard and settings.is_set("KILNJIT_CHECK"):
         start_observing_if_asked()
     if not sessions.guard:

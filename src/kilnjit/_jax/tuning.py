@@ -1,4 +1,4 @@
-"""Chooses which of a tuned operator's candidates runs a call on JAX arrays."""
+"""For a call on JAX arrays, chooses which of a tuned operator's candidates (configurations) to run."""
 
 from __future__ import annotations
 
@@ -45,7 +45,8 @@ def _call_to_tune(call: JaxCall, family: TunedFamily) -> OperatorCall:
     rules = family.tunable.rules
     is_runnable = True
     if call.is_traced and rules.function:
-        # A Python reference cannot run on tracers. Random floats can stand in, but random integers may be invalid.
+        # The Python function given as `reference=` cannot run on tracers. Random data can replace float inputs, but
+        # not integer inputs, where random values may be invalid.
         zeros = [array if array is None else jnp.zeros(array.shape, array.dtype) for array in call.inputs]
         are_floats = all(array is None or jnp.issubdtype(array.dtype, jnp.inexact) for array in zeros)
         is_runnable = are_floats and not rules.as_given

@@ -27,8 +27,8 @@ _ADDRESS_KINDS = ("pointer", "span", "encoded")
 
 class Values(NamedTuple):
     data: bytes
-    # For each argument and struct field, what `data` lacks and must come from the call registered with the FFI handler:
-    # None for a default or null, a hex address for memory that the registered call keeps alive, or "" for nothing.
+    # For each argument and struct field, what the FFI handler must take from its registered call rather than `data`:
+    # None for a default or null, the hex address of memory that the registered call keeps alive, or "" for nothing.
     kept: list[str | None]
 
 
@@ -61,7 +61,7 @@ def _words(*numbers: int) -> bytes:
 
 
 def _pointee(signature: Signature, index: int, value: object, packed: bytes) -> bytes | None:
-    """Return a copy of the bytes that an argument points to. Return None if the function must get the original."""
+    """Return a copy of the bytes that an argument points to. Return None if C++ must get the original address."""
     kind = signature.types[index].kind
     if kind not in _ADDRESS_KINDS:
         return None

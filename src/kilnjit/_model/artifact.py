@@ -7,7 +7,7 @@ from kilnjit._system.paths import resolve
 
 
 class Declared(NamedTuple):
-    """Parts of a function's declaration that Signature lacks. They are read from source text, then compiler-checked."""
+    """Parts of a function's declaration that Signature lacks. They are read from the source, then compiler-checked."""
 
     template_names: tuple[str, ...]
     template_defaults: tuple[str, ...]  # Source text, like `defaults`. It is "" where there is no default.
@@ -22,14 +22,15 @@ class EntryPoint(NamedTuple):
     symbol: str
     signature: Signature | None
     problem: str = ""
-    tag: str = ""  # Suffix of this entry point's generated symbols. It identifies the source that has the function.
-    declared: Declared | None = None  # Older bundles do not have this.
+    tag: str = ""  # Suffix of this entry point's generated symbols. It also identifies the function's source file.
+    declared: Declared | None = None  # Missing from older bundles (files of prebuilt binaries).
 
 
 class Variable(NamedTuple):
     name: str
     symbol: str
-    # True if it seems writable and declared in user files. Capturing a call for replay saves it, or notes its absence.
+    # True if the variable seems to be writable and declared in the user's files. Saving a call for replay also saves
+    # such a variable, or notes that it was left out.
     is_state: bool
 
 
@@ -45,8 +46,6 @@ ANY = "*"  # Wildcard for `VariableUse.variable`: the kernel cannot be analysed,
 
 
 class VariableUse(NamedTuple):
-    """A kernel's use of a device variable."""
-
     kernel: str
     variable: str
     unit: str  # An id of the source file. See `unit_of` in _cpp/variables.py.
@@ -84,8 +83,8 @@ class Artifact(NamedTuple):
     binary: bytes
     suffix: str
     report: Report
-    inputs: dict[str, str]  # Path -> state (_system/file_state.py) of each dependency other than the sources.
-    links: dict[str, str]  # Paths in `inputs` may start with a symlink such as "_kj0". Maps each to its folder.
+    inputs: dict[str, str]  # Path -> digest or other state (_system/file_state.py) of each non-source dependency.
+    links: dict[str, str]  # Maps each symlink name (such as "_kj0") that starts a path in `inputs` to its folder.
     ptx: bytes | None = None  # Set only by a fresh build. On a cache hit, the PTX is read on demand.
     path: str | None = None  # None if the binary could not be stored.
     cached: bool = False

@@ -1,8 +1,9 @@
 """Finds the paths inside compiler flags.
 
 The compiler runs in a private working folder, so relative paths must be made absolute first. Each path is also stored
-apart from its flag's text, for two reasons: cache keys must not contain absolute paths, and a file named by a flag is
-tracked for changes, like a header.
+apart from its flag's text, in `Word.path`. _build/make_recipe.py then tracks such a file for changes, like a header.
+It also rewrites the path to go through a symlink in the working folder, so "/home/me/x.a" becomes "_kj0/x.a". This
+keeps absolute paths out of cache keys.
 """
 
 import os
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from kilnjit._system.paths import absolute
 from kilnjit.errors import ArgumentError
 
-# Each table maps a spelling of a flag to the spelling that both nvcc and host compilers accept.
+# The next three tables map each spelling of a flag to the spelling that both nvcc and host compilers accept.
 _FOLDER_FLAGS = {
     "--include-path": "-I",
     "--system-include": "-isystem",
@@ -41,7 +42,7 @@ _DEPENDENCY_FLAG = (
 _LOOKS_LIKE_PATH = r"/|\.[A-Za-z]"
 # Matches the end of "libx.so" and of "libx.so.1.2".
 _SHARED_LIBRARY_SUFFIX = r"\.so(\.\d+)*$"
-# Matches flags whose path must reach the compiler unchanged, such as "-ccbin" and "-ffile-prefix-map=".
+# Matches flags whose path must not be rewritten to go through a symlink, such as "-ccbin" and "-ffile-prefix-map=".
 _NEEDS_REAL_PATH = r"-ccbin|-bindir|prefix-map"
 _LINKER_FLAG = r"-[lL]|-Wl,"  # Matches the start of "-lm", "-L/opt/lib" and "-Wl,--as-needed".
 _LINKER_INPUT = r"^[^-].*\.(a|o|so[.\d]*)$"  # Matches "libm.a", "main.o" and "libm.so.6".
@@ -96,7 +97,7 @@ def library_file_name(flag: str) -> str:
 
 
 def _known_name(flag: str) -> str | None:
-    """Return the name that a flag starts with, such as "-I" for "-Iinclude", if it is in the tables above."""
+    """Return the name from the tables above that `flag` starts with, such as "-I" for "-Iinclude", or None."""
     if flag == "-include-pch":  # A separate flag, not -include with the value "-pch".
         return None
     for name in (*_COMMON_SPELLING, *_TO_HOST_FLAGS):
@@ -132,7 +133,8 @@ def _read_unknown_flag(flag: str, previous: str) -> Word:
 
     is_shared_library = not prefix and re.search(_SHARED_LIBRARY_SUFFIX, path)
     if not os.path.isfile(path) or is_shared_library or re.search(_NEEDS_REAL_PATH, previous + prefix):
-        # `Word.path` is later replaced by a symlink. Here the real path is needed, so put it in `Word.text`.
+        # The compiler must see this absolute path, not a rewritten one like "_kj0/x". Only `Word.path` is rewritten,
+        # so put the path in `Word.text`.
         return Word(prefix + absolute(path))
     return Word(prefix, absolute(path))
 

@@ -1,4 +1,4 @@
-"""Declares the options' types for editors and type checkers.
+"""Declares the types of the build options (keywords of `load`, `inline` and `build`) for editors and type checkers.
 
 Nothing imports this module at run time. options.py checks the values that users give.
 """

@@ -34,7 +34,6 @@ def is_host(lang: str) -> bool:
 
 
 def of_path(path: str) -> str | None:
-    """Return the language that a file's suffix implies, or None."""
     suffix = os.path.splitext(path)[1].lower()
     for name, language in LANGUAGES.items():
         if suffix in language.suffixes:
@@ -43,13 +42,11 @@ def of_path(path: str) -> str | None:
 
 
 def listed() -> str:
-    """Return the languages' names as a phrase for messages."""
     *others, last = map(repr, LANGUAGES)
     return f"{', '.join(others)} or {last}"
 
 
 def checked(lang: object) -> str:
-    """Return `lang` if it names a language, or else raise ArgumentError."""
     if not isinstance(lang, str) or lang not in LANGUAGES:
         raise ArgumentError(f"lang needs one of {listed()}, but got {lang!r}.")
     return lang

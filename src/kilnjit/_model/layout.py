@@ -33,8 +33,8 @@ class Layout(NamedTuple):
     # fields keep their own initialisers), or "value" (anything else).
     initializer: str = "none"
 
-    # Only for the outermost struct. `initial` is the bytes of `T{}` in hex, if `T{}` is a constant. Addresses are not
-    # known until load time, so they are zeroed in `initial`, and `addresses` lists their offsets.
+    # Only for the outermost struct, T. `initial` is the bytes of `T{}` in hex, if `T{}` is a constant. Pointer values
+    # in `T{}` are not known until load time, so they are zeroed in `initial`, and `addresses` lists their offsets.
     initial: str = ""
     addresses: tuple[int, ...] = ()
 

@@ -29,7 +29,7 @@ _STRUCT_CODES = {**TYPE_CODES, "bool": "?", "float16": "e"}
 
 
 def try_pack_all(dtype: str, numbers: Iterable[Any]) -> bytes | None:
-    """Fast path for packing ints and floats. Return None on any other value, so that the call core handles it."""
+    """Fast path for packing ints and floats. Return None on any other value, which the C++ core must then pack."""
     if dtype not in TYPE_CODES or not set(map(type, numbers)) <= {int, float}:
         return None
     try:

@@ -25,7 +25,7 @@ _SEVERAL_FLAGS = r"-[DUIL](\s|.*\s--?[A-Za-z])|-i(system|quote).*\s--?[A-Za-z]"
 _LIBRARY_PATH_OR_FLAG = r"/|^-l|\.(a|so|o)$"
 # Two numbers below this limit, such as (9, 0), are one compute capability. Larger ones, like (80, 90), are two targets.
 _CAPABILITY_PART_LIMIT = 20
-# Flags that cannot change what the source means: those for warnings, optimisation, debugging and linking.
+# Flags that cannot change the source's declarations or values: those for warnings, optimisation, debugging and linking.
 _KEEPS_THE_MEANING = r"-(W(?!p,).*|w|v|O.*|g.*|pedantic.*|mtune=.*|f(no-)?(unroll|tree-|inline).*|Xptxas.*|[lL].*)"
 
 
@@ -55,7 +55,7 @@ class Options(NamedTuple):
     first_roots: tuple[str, ...] = ()  # Cache folders that take precedence over KILNJIT_CACHE_DIR.
     default_timeout: float = DEFAULT_TIMEOUT  # Used if neither `timeout` nor KILNJIT_TIMEOUT is given.
     cpp_flags: tuple[Word, ...] = ()  # If set, replaces `flags` and `host_flags` for C++ files.
-    backend: str = ""  # If set, forces this back end, so that plain C++ files get its headers and runtime too.
+    backend: str = ""  # If set, forces a back end such as "cuda", so plain C++ files get its headers and runtime too.
     framework: Framework | None = None
     print_commands: bool = False
     print_log: bool = False
@@ -67,7 +67,7 @@ class Options(NamedTuple):
 
     @property
     def meaning(self) -> tuple[object, ...]:
-        """Return the options that can change what the source's text means, such as a variable's type or value."""
+        """Return the options that can change how the source is parsed, and so a variable's type or value, say."""
         words = (*self.flags, *self.host_flags, *self.cpp_flags)
         relevant = tuple(word for word in words if not re.fullmatch(_KEEPS_THE_MEANING, word.text))
         return (self.include_dirs, self.defines, self.std, self.cutlass, self.nccl, relevant)
@@ -160,7 +160,7 @@ def _parse_flags(name: str, value: object) -> tuple[Word, ...]:
         if '"' not in item and re.match(_SEVERAL_FLAGS, item):
             raise ArgumentError(
                 f"{name} has {item!r}, which the compiler would take as one flag. Give {item.split()!r}. "
-                "For one macro or one folder with such a text, use defines= or include_dirs=."
+                "If it really is one macro or folder that contains spaces, use defines= or include_dirs=."
             )
     return flags.read(items)
 

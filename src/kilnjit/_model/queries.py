@@ -1,7 +1,7 @@
 """A query asks the compiler for a type's layout or a constant's value in a given source.
 
-A query is built, cached and bundled like a function. `Recipe.entries` holds text such as "the layout of Foo" where a
-function's name would be. The resulting Artifact holds the answer, as JSON, where the binary would be.
+A query is built, cached and bundled like a function. `Recipe.entries` holds text such as "the layout of Foo" instead
+of a function's name. The resulting Artifact holds the answer, as JSON, instead of a binary.
 """
 
 from typing import NamedTuple

@@ -1,6 +1,6 @@
 """Defines the Recipe, which holds everything that a build is made from, as frozen data.
 
-These classes are named tuples and not dataclasses. Importing `dataclasses` would slow a fully cached start by 50%.
+These classes are named tuples and not dataclasses. Importing `dataclasses` would add 50% to start-up on a cache hit.
 """
 
 import itertools
@@ -16,14 +16,14 @@ from kilnjit._system.hashing import digest, digest_of
 # A cache key must not contain absolute paths, so a Recipe refers to the user's folders by number: "_kj0" means
 # `roots[0]`, "_kj1" means `roots[1]`, and so on. The compiler's working folder contains symlinks with these names.
 LINK_PREFIX = "_kj"
-LINK = r"_kj[a-z]*\d*"  # Matches a link's name, such as "_kj0" or "_kjtorch".
+LINK = r"_kj[a-z]*\d*"  # Matches such a symlink's name, such as "_kj0" or "_kjtorch".
 TEXT_FOLDER = "_kjtext"  # Inline sources are written to this subfolder of the compiler's working folder.
 
-DEVICE_CODE = "cubin"  # Any device's kernels-only binary, not just CUDA's. The API and stored files use this name.
+DEVICE_CODE = "cubin"  # A binary with only kernels, for any device. The API and stored files call it "cubin".
 KINDS = ("object", "shared", "executable", DEVICE_CODE, "ptx")
 STAGE = "stage"  # Internal kind, for the intermediate files of one build stage.
 FEATURES = ("fast_math", "lineinfo", "debug", "lto")
-# Internal feature for device code that needs no device link of its own: it is an input to one, or is never loaded.
+# Internal feature that skips the device link: the device code is either linked later with other code, or never loaded.
 UNLINKED = "unlinked"
 # Makes the linker drop code that is unreachable from the functions bound for Python.
 DROP_UNREACHABLE = "-Wl,--gc-sections"
@@ -50,7 +50,7 @@ class Source(NamedTuple):
 
 
 class Framework(NamedTuple):
-    """A library to build against that is already loaded, such as torch. `links` maps symlink names to its folders."""
+    """An already loaded library, such as torch, to build against. `links` pairs symlink names with its folders."""
 
     abi: str
     links: tuple[tuple[str, str], ...]
@@ -67,7 +67,7 @@ class Recipe(NamedTuple):
     entries: tuple[str, ...] | None = ()
     entry_source: int = 0  # The index of the source in which `entries` are looked up.
     roots: tuple[str, ...] = ()  # The user's folders.
-    flags: tuple[str, ...] = ()  # For the back end's own compiler.
+    flags: tuple[str, ...] = ()  # For the back end's main compiler, such as nvcc for "cuda".
     host_flags: tuple[str, ...] = ()
     # If set, these replace `flags` and `host_flags` for the .cpp files in a build that mixes .cpp and .cu files.
     cpp_flags: tuple[str, ...] = ()
@@ -106,7 +106,7 @@ class Recipe(NamedTuple):
 
     @property
     def may_be_pruned(self) -> bool:
-        """Say whether unused declarations may be dropped before compiling. KILNJIT_FULL_BUILD overrides this."""
+        """Say whether unused declarations may be dropped before compiling. KILNJIT_FULL_BUILD prevents that."""
         is_bound_device_code = self.is_device_code and self.entries is not None
         return self.framework is not None or is_bound_device_code
 
@@ -199,8 +199,8 @@ class Recipe(NamedTuple):
         source = self.sources[index]
         entries = self.entries
         if entries is not None and index != self.entry_source:
-            # `entries` applies only to `entry_source`. Every other source binds all its non-template functions. With
-            # DROP_UNREACHABLE it binds none, because bindings would stop the linker from dropping unused code.
+            # `entries` applies only to `entry_source`. Other sources get bindings for all non-template functions, but
+            # none with DROP_UNREACHABLE, because bindings would stop the linker from dropping unused code.
             entries = None if entries and DROP_UNREACHABLE in self.link_flags else ()
         part = self._replace(
             kind="object", sources=(source,), entries=entries, entry_source=0, link_flags=(), run_paths=()
@@ -227,8 +227,8 @@ def with_real_paths(words: Iterable[str], links: Mapping[str, str]) -> list[str]
 def request_digest(recipe: Recipe) -> str:
     """Return a digest of the kind of build, the entry points and the names of the source files.
 
-    The digest ignores source text and options, so it identifies earlier versions of the same build. Bundles use the
-    digest in their folder names, so the formula must not change between kilnjit releases.
+    The digest ignores source text and options, so it stays the same when the user edits a build. Bundles (files of
+    prebuilt binaries) use it in their folder names, so the formula must not change between kilnjit releases.
     """
     source_names = [source.name for source in recipe.sources]
     return digest_of([recipe.kind, recipe.entries, source_names])[:8]

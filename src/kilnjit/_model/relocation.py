@@ -1,4 +1,4 @@
-"""Helpers for using a recipe in another folder or on another machine.
+"""Helpers for using a recipe (a build's inputs) in another folder or on another machine.
 
 They separate user files from toolchain files, arrange user files under one folder, and recover a recipe's options.
 """
@@ -16,7 +16,7 @@ from kilnjit._model.recipe import LINK_PREFIX, Recipe, with_real_paths
 from kilnjit._system.paths import resolve
 
 _SYSTEM_FOLDERS = ("/usr/", "/lib/", "/lib64/", "/etc/")
-# Matches the start of a path below one of the user's folders, such as "_kj0/", but not "_kjtorch/".
+# A recipe names each user folder by a symlink. This matches such a name, like "_kj0/", but not torch's "_kjtorch/".
 _USER_LINK = rf"{LINK_PREFIX}\d+/"
 
 
@@ -60,7 +60,7 @@ def with_local_torch(recipe: Recipe) -> Recipe:
 
 
 def options_of(recipe: Recipe, compiler_names: Collection[str]) -> Options:
-    """Return the options that would reproduce this recipe, except for its target.
+    """Return the options that would reproduce this recipe, except for its target architecture.
 
     The compiler falls back to "auto" unless it is in `compiler_names` or its path exists on this machine.
     """

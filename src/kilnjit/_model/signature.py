@@ -26,12 +26,12 @@ class Type(NamedTuple):
     a name from DTYPE_SIZES, or "void", "byte", "char", "address", or one of these:
 
     - "struct" is a plain struct, which can be passed as bytes.
-    - "object" is a type that can be passed as bytes but, unlike a "struct", not as an array of numbers.
+    - "object" can also be passed as bytes. Unlike a "struct", it cannot be passed as an array of numbers.
     - "library_class" is a class like std::vector, which cannot be passed as bytes or as an array of numbers.
     - "function" is the pointee of a function pointer, which cannot be passed as an array.
     """
 
-    # How the call core treats the type: "pointer", "tensor", "integer", "real", "complex", "stream",
+    # How kilnjit's C++ core passes the type: "pointer", "tensor", "integer", "real", "complex", "stream",
     # "record", "tensor_map", "span", "encoded" or "unsupported". A result may also be "none", "text" or "status".
     # An "encoded" type is a container, whose dtype is "string", "vector", "optional" or "tuple".
     kind: str
@@ -52,7 +52,7 @@ class Type(NamedTuple):
 
     @property
     def packed_size(self) -> int:
-        """Return the number of bytes that the call core packs for a value of this type."""
+        """Return the number of bytes that the C++ core packs for a value of this type."""
         if self.kind in ("pointer", "text"):
             return ADDRESS_SIZE
         if self.kind in ("span", "encoded"):  # Packed as an address and a size.
@@ -63,9 +63,7 @@ class Type(NamedTuple):
 
 
 class Default(NamedTuple):
-    """A default argument."""
-
-    position: int  # Counted from 0.
+    position: int  # The index, from 0, of the parameter that has this default argument.
     text: str  # The expression, as written in the source.
     packed: bytes = b""  # For a kernel: the value's bytes.
     symbol: str = ""  # For a host function: a symbol that points to a generated function, which evaluates `text`.
@@ -86,7 +84,7 @@ class Signature(NamedTuple):
     types: tuple[Type, ...]
     names: tuple[str | None, ...]  # Names come from a source scan, and are None unless the compiler confirms them.
     defaults: tuple[Default, ...] = ()
-    # Set by a call plan (_call/fields.py) for each struct argument that can be passed as a dict or a tuple.
+    # Filled in by _call/fields.py, for each struct argument that can be passed as a dict or a tuple.
     fields: tuple[Field, ...] = ()
     struct_sizes: tuple[tuple[int, int], ...] = ()  # Pairs of the argument's position and the struct's size.
 

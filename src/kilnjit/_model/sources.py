@@ -20,7 +20,7 @@ _MAX_NAME_LENGTH = 60
 
 
 class Origin(NamedTuple):
-    """Where a source comes from: an absolute `path`, or for inline source a file name in `path` plus the `text`."""
+    """Where a source comes from. A file has an absolute `path`. Inline source has `text`, and a file name as `path`."""
 
     path: str
     lang: str
@@ -36,7 +36,7 @@ class Sources:
         self.label = ", ".join(os.path.basename(origin.path) for origin in origins)
         self._texts: list[bytes] | None = None  # None until the first binary has been built.
         self._first_artifact: Artifact | None = None
-        # The state of every file that any build has read. None as long as all builds have read the same files.
+        # Path -> version of every file that any build has read. None as long as all builds have read the same files.
         self._merged_inputs: dict[str, str] | None = None
         self._lock = threads.Lock()
 
@@ -73,7 +73,7 @@ class Sources:
                 self._first_artifact = artifact
                 return
             if artifact.inputs == first.inputs and artifact.links == first.links:
-                return  # Variants usually read the same files.
+                return  # The binaries of one library usually depend on the same files.
             earlier_inputs = self._merged_inputs or first.real_inputs()
             merged, conflict = file_state.merge([earlier_inputs, artifact.real_inputs()])
             if conflict:
@@ -92,7 +92,7 @@ def backend_of(origins: Iterable[Origin]) -> str:
     """Return the back end that builds these sources. Every back end can build C and C++ beside its own language."""
     device_backends = sorted({LANGUAGES[origin.lang].backend for origin in origins} - {"host"})
     if len(device_backends) > 1:
-        raise ArgumentError(f"one library cannot have both {' and '.join(device_backends)} source. Load them apart.")
+        raise ArgumentError(f"one library cannot have both {' and '.join(device_backends)} source. Load each alone.")
     return device_backends[0] if device_backends else "host"
 
 

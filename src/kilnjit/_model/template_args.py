@@ -46,7 +46,7 @@ _UINT64_MAX = 2**64 - 1
 
 # Matches a character or string literal, such as 'a' or "a, b".
 _LITERAL = r"""('(?:\\.|[^'\\\n])+'|"(?:\\.|[^"\\\n])*")"""
-# Matches what could end the expression or hide the code after it: ; # \ NUL, an unclosed " or a comment.
+# Matches text that could end a generated expression or hide the code after it: ; # \ NUL, an unclosed " or a comment.
 _FORBIDDEN_IN_CODE = r"""[;#\\\0"]|//|/\*"""
 # Matches a space that has no effect on the meaning.
 _NEEDLESS_SPACE = (
@@ -75,7 +75,7 @@ def spell(arguments: object, backend_types: Mapping[str, str]) -> str:
 def spell_dtype(dtype: str, backend_types: Mapping[str, str]) -> str:
     type = backend_types.get(dtype) or _STANDARD_TYPES.get(dtype)
     if not type:
-        raise ArgumentError(f"{dtype} has no standard type here. Give the C++ type's name as a str.")
+        raise ArgumentError(f"{dtype} has no known C++ type in this language. Give the C++ type's name as a str.")
     return type
 
 
@@ -147,7 +147,7 @@ def _spell_integer(number: int) -> str:
     if number > _INT64_MAX:
         return f"{number}ull"
     if number == _INT64_MIN:
-        # C++ has no negative literals, and this number's magnitude does not fit a signed type.
+        # C++ has no negative literals, and 2**63, which would follow the minus sign, does not fit a signed type.
         return f"({number + 1} - 1)"
     return str(number)
 

@@ -15,7 +15,7 @@ CONDA_LINK = f"{LINK_PREFIX}conda"
 
 
 def localise(framework: Framework) -> Framework:
-    """Return the framework with the ABI and the folders of this process's torch."""
+    """Return `framework` (a description of the torch to build against), updated to match this process's torch."""
     try:
         import torch
     except ImportError:

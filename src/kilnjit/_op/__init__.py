@@ -1,1 +1,1 @@
-"""Turns the declaration that is passed to `kilnjit.op` into rules that the C++ call core follows at each call."""
+"""Turns the arguments of `kilnjit.op`, such as array shapes, into rules that the C++ core follows at each call."""

@@ -17,12 +17,12 @@ from kilnjit.errors import suggestion
 _ABOUT_ARGUMENT = {
     "twice": "was given twice.",
     "missing": "is missing.",
-    "missing_integer": "is missing. An expression uses it, so a default applies only if it is a plain number.",
+    "missing_integer": "is missing. It is used in an expression, so only a literal C++ default can replace it.",
     "integer": "is used in an expression, so it needs an integer of at most 64 bits.",
     "traced": "is used in an expression, so JAX must not trace it. Make it static, as with static_argnames=.",
     "gradient": (
-        "needs a gradient or has a tangent, which autograd cannot follow through a plain operator. Detach it, or "
-        "register the operator with kilnjit.torch.custom_op and give that a backward with register_autograd."
+        "needs a gradient or has a tangent, which autograd cannot follow through an unregistered operator. Detach it, "
+        "or register the operator with kilnjit.torch.custom_op and add a backward with register_autograd."
     ),
 }
 CONST_ADVICE = "If the function only reads it, write `const` before its name in the shapes."
@@ -49,7 +49,7 @@ def match(family: BaseFamily, args: Sequence[object], keywords: Mapping[str, obj
 
 
 def integers(family: BaseFamily, passed: Sequence[Any]) -> list[Any]:
-    """Return the values of the integer parameters that appear in expressions. A torch.SymInt stays symbolic."""
+    """Return the values of the integer parameters used in expressions, as in grid=. A SymInt stays symbolic."""
     values = []
     for parameter in family.rules.integers:
         name = family.rules.parameter_names[parameter.position]
@@ -90,10 +90,10 @@ def about_array(reason: str, name: str, value: object, detail: Any) -> str:
         case "unshaped_overlap":
             problem = (
                 f"may share memory with {detail}, and one of them may be written to. "
-                "Pass a copy, or name both in the shapes."
+                "Pass a copy, or list both arrays in the operator's shapes."
             )
         case "unreadable" if type(value).__name__ in ("FakeTensor", "FunctionalTensor"):
-            problem = "is being traced by torch. Register the operator with kilnjit.torch.custom_op, and call that."
+            problem = "is being traced by torch. Call the operator through kilnjit.torch.custom_op instead."
         case _:
             problem = refusals.about_array(reason, value, detail)
     return f"argument {name!r} {problem}"

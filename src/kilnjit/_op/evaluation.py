@@ -1,6 +1,6 @@
-"""Evaluates the integer expressions in a `kilnjit.op` declaration, such as "cdiv(n, 256)", once names are resolved.
+"""Evaluates the integer expressions given to `kilnjit.op`, such as "cdiv(n, 256)", once their names are resolved.
 
-Real calls use native/core/expression.cpp. This Python version handles symbolic sizes, JAX tracing and error messages.
+Ordinary calls use native/core/expression.cpp. This version handles symbolic sizes, JAX tracing and error messages.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Operand(NamedTuple):
 
 
 class Scope:
-    """The arrays of one call, and the values of its names. Each name has a numbered slot."""
+    """The arrays of one call, and the values of its named dimensions and integers. Each name has a numbered slot."""
 
     def __init__(self, operands: list[Operand]) -> None:
         self.operands = operands

@@ -53,7 +53,7 @@ class Node(NamedTuple):
     - "name": any other identifier.
 
     resolver.py later replaces each "itemsize" and "constant" by a number, and sets `position` to each array's index.
-    It turns a "name" into a "slot" (a per-call value at `position`), or a "named" node whose operand is the value.
+    It turns a "name" into a "slot" (a per-call value at `position`), or a "named" node whose operand defines it.
     """
 
     operation: str
@@ -71,7 +71,7 @@ class Node(NamedTuple):
 class Expression(NamedTuple):
     node: Node
     text: str
-    place: str  # Where it is in the declaration, such as "grid=".
+    place: str  # For messages: the argument of `kilnjit.op` that holds the expression, such as "grid=".
 
     @property
     def depends_on_call(self) -> bool:
@@ -183,7 +183,7 @@ class _Parser:
 
     def _call(self, function: str, arguments: list[ast.expr], depth: int) -> Node:
         if function not in _FUNCTIONS:
-            advice = suggestion(function, _FUNCTIONS) or f" There are {', '.join(_FUNCTIONS)}."
+            advice = suggestion(function, _FUNCTIONS) or f" The functions are {', '.join(_FUNCTIONS)}."
             raise self._whole.error(f"there is no function {function!r}.{advice}")
         match function, arguments:
             case ("cdiv", [_, _]) | ("bucket", [_]):
@@ -197,7 +197,7 @@ class _Parser:
             case "stride", [ast.Name(id=name), ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(axis)))]:
                 return Node(function, name=name, number=-axis)
             case "aligned", [_, ast.Constant(value=int(size))] if not size or MAX_ALIGNMENT % size:
-                pass  # No array would ever be aligned to this.
+                pass  # The size is not a power of two up to MAX_ALIGNMENT, so raise the usage error below.
             case "aligned", [ast.Name(id=name), size_tree]:
                 remainder = Node("%", (Node("alignment", name=name), self.node(size_tree, depth)))
                 return Node("==", (remainder, number(0)))

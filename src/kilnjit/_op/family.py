@@ -1,4 +1,4 @@
-"""Defines Family, which holds an operator's rules and variants for one combination of input dtypes and device."""
+"""Defines Family: an operator's rules and variants (template instantiations) for one set of input dtypes and device."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from kilnjit.errors import ArgumentError, CompileError
 
 
 class Callee(NamedTuple):
-    """The function or kernel that an operator was declared with."""
+    """The C++ function or kernel that an operator wraps."""
 
     callable: Function | Kernel
     name: str
@@ -128,7 +128,7 @@ class BaseFamily(abc.ABC):
             if counts[position] and not variant.arrays[position].is_zeroed:
                 name = self.rules.arrays[position].name
                 raise ArgumentError(
-                    f"{problem}, so nothing would write {name}. Declare zeroed=[{name!r}], or at least one block."
+                    f"{problem}, so nothing would write {name}. Give zeroed=[{name!r}], or launch at least one block."
                 )
 
 

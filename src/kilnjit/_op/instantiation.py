@@ -20,7 +20,7 @@ from kilnjit.errors import ArgumentError
 
 
 class Instantiation:
-    """Template arguments: `arguments` holds those fixed by the dtypes and device, and `key` those that vary by call."""
+    """`arguments` holds the template arguments that the dtypes and device fix. `key` holds those that vary by call."""
 
     def __init__(self, program: Program, roles: Roles, input_dtypes: Mapping[str, str], device: int) -> None:
         self._program = program
@@ -47,18 +47,18 @@ class Instantiation:
         return {**self.arguments, **from_key}
 
     def in_order(self, arguments: Mapping[str, str]) -> list[str]:
-        """Return a variant's template arguments in declaration order. Omit trailing ones that use their defaults."""
+        """Return the template arguments in the template's own order. Omit trailing ones that use their defaults."""
         parameters = list(self._roles.prototype.template_parameters)
         if self._roles.prototype.is_template and not parameters:
             raise ArgumentError(
-                "its template parameters cannot be read from the source. Give its arguments, as in f[...]."
+                "its template parameters cannot be read from the source. Give the template arguments, as in f[...]."
             )
         while parameters and parameters[-1].name not in arguments and parameters[-1].default is not None:
             parameters.pop()
         for parameter in parameters:
             if parameter.name not in arguments:
                 name = parameter.name or f"of the type {parameter.kind}"
-                source = "the dtype of no input" if parameter.is_type else "no dimension"
+                source = "no input's dtype" if parameter.is_type else "no dimension"
                 raise ArgumentError(f"{source} decides the template argument {name}. Give it in values=.")
         return [arguments[parameter.name or ""] for parameter in parameters]
 

@@ -1,6 +1,6 @@
 """Defines BaseOp, an operator: a C++ function plus declared array shapes. `kilnjit.Op` adds tuning, JAX and checks.
 
-`__call__` and `bind` are implemented in the C++ call core. The core calls back into this class to get the rules (a
+`__call__` and `bind` are implemented in kilnjit's C++ core. The core calls back into this class to get the rules (a
 "family") for a new combination of dtypes and device, and to raise the error for an invalid call.
 """
 
@@ -91,7 +91,7 @@ class BaseOp(_core.Operator):
         return f"<kilnjit.Op {self._callee.label}>"
 
     def _candidates(self, device: int) -> list[Prototype]:
-        """Return the function's possible prototypes. Ask the compiler only if the source scan is inconclusive."""
+        """Return the function's possible prototypes. Ask the compiler unless the source text shows just one."""
         if len(self._scanned) == 1:
             return self._scanned
         callable = self._callee.callable
@@ -102,7 +102,7 @@ class BaseOp(_core.Operator):
         return deduction.overloads(callable._program, self._callee.name, callable._on_device, gpu)
 
     def _fitting(self, candidates: Sequence[Prototype], declared: Spec | None = None) -> list[Roles]:
-        """Return a Roles for each prototype that matches the declaration. Raise ArgumentError if none matches."""
+        """Return a Roles for each prototype that fits `kilnjit.op`'s arguments. Raise ArgumentError if none does."""
         fitting = []
         errors = []
         for prototype in candidates:
@@ -115,7 +115,7 @@ class BaseOp(_core.Operator):
         return fitting
 
     def _variant_without_call(self, roles: Roles, candidates: Sequence[Prototype]) -> Function | Kernel | None:
-        """Return the variant that `values=` selects, or None if the values violate a `where=` condition."""
+        """Return the template instance that `values=` selects, or None if the values violate a `where=` condition."""
         instantiation = Instantiation(self._callee.program, roles, {}, -1)
         for condition in roles.spec.conditions:
             if not instantiation.resolver.needs_compiler(condition):
@@ -167,7 +167,7 @@ class BaseOp(_core.Operator):
         raise self._callee.error(call_arguments.about_call(family, reason, detail))
 
     def _explain(self, family: BaseFamily, operands: Sequence[Any], integers: Sequence[int]) -> None:
-        """Repeat in Python a size check that failed in the call core, to raise an error with a full message."""
+        """Repeat in Python a size check that failed in the C++ core, to raise an error with a full message."""
         planned = family.plan([operand and Operand(*operand) for operand in operands], integers, must_run=True)
         with self._callee.labelling_errors():
             for expression in family.rules.key:
@@ -175,5 +175,5 @@ class BaseOp(_core.Operator):
 
 
 def dtypes_of(inputs: Iterable[Any]) -> tuple[str, ...]:
-    """Return the `dtypes` argument that the call core would pass to `BaseOp._family` for these torch or JAX arrays."""
+    """Return the `dtypes` argument that the C++ core would pass to `BaseOp._family` for these torch or JAX arrays."""
     return tuple(ABSENT if array is None else dtype_name(array.dtype) or "other" for array in inputs)

@@ -32,7 +32,7 @@ def use_of(spec: Spec, result: Type) -> ResultUse:
         raise ArgumentError(f"returns nothing, so it cannot have result={declared!r}.")
     if declared == RETURN or (declared is None and not spec.outputs):
         return ResultUse(is_returned=True)
-    if result.kind == "status":  # The call core already checks CUDA status codes.
+    if result.kind == "status":  # kilnjit's C++ core already checks CUDA status codes.
         if declared:
             raise ArgumentError(f"returns a {result.text}, for which success is 0 and not {declared}.")
         return ResultUse()
@@ -54,7 +54,7 @@ def _range_of(integer: Type) -> range:
 
 
 class OperatorFunction(Function):
-    """A Function that applies `change` to each call plan, so that direct calls and `bind` both get the change."""
+    """A Function that applies `change` to each Plan (how to pack and return values), for direct calls and `bind`."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ def following(function: Function, outputs: tuple[Any, ...]) -> Function:
 
     def change(plan: Plan) -> Plan:
         if plan.result.kind not in (*numbers.NUMBER_KINDS, "status"):
-            raise ArgumentError(f"{plan.signature}\n  cannot be bound, because its result is not a number.")
+            raise ArgumentError(f"{plan.signature}\n  does not support bind(), because its result is not a number.")
         return plan._replace(wrap_result=lambda result: (*outputs, result))
 
     return _with_change(function, change)

@@ -1,4 +1,4 @@
-"""Matches a `kilnjit.op` declaration to one C++ prototype, and classifies each name: array, dimension, value, etc."""
+"""Matches `kilnjit.op`'s arguments to one C++ prototype, and classifies each name: array, dimension, value, etc."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _BUILT_IN_TYPE = r"(bool|char|short|int|long|signed|unsigned|float|double|u?int\
 
 
 class Roles:
-    """The meaning of each declared name in one prototype, independent of dtypes. The constructor checks every name."""
+    """What each name given to `kilnjit.op` refers to in one prototype, for any dtypes. The constructor checks them."""
 
     def __init__(self, spec: Spec, prototype: Prototype, given_arguments: str, green_sms: int = 0) -> None:
         """`given_arguments` is text such as "<float, 4>" if the user has already supplied the template arguments.
@@ -44,7 +44,7 @@ class Roles:
         required = [array for array in spec.inputs if not array.is_optional]
         lone_names = [size.node.name for array in required for size in array.dimensions if _is_name(size.node)]
         self.bound_names = [name for name in dict.fromkeys(lone_names) if name not in fixed_names]
-        # A value is an Expression, CppText for a template argument, or any other constant.
+        # Each entry of `values` is an Expression, a CppText (C++ for a template argument), or any other constant.
         self.values: dict[str, object] = {}
         self._add_values()
 
@@ -65,7 +65,6 @@ class Roles:
         return [self.parameter_names[position] for position in self.passed]
 
     def position_of(self, name: str) -> int | None:
-        """Return the position of a C++ parameter."""
         return self.parameter_names.index(name) if name in self.parameter_names else None
 
     def is_stream(self, position: int) -> bool:
@@ -133,14 +132,14 @@ class Roles:
     def _no_parameter(self, place: str, name: str, known: Iterable[str | None]) -> ArgumentError:
         advice = suggestion(name, known)
         if not advice and None in self.parameter_names:
-            advice = " Its declaration must name each parameter, and must not come from a macro."
+            advice = " The C++ declaration must name each parameter, and must not come from a macro."
         parameters = ", ".join(f"{item.type} {item.name or ''}".strip() for item in self.prototype.parameters)
         return ArgumentError(f"{place} {name!r}, which is no parameter of {self.prototype.name}({parameters}).{advice}")
 
     def _add_values(self) -> None:
         for name, text in self.given.items():
             if name in self.spec.values:
-                raise ArgumentError(f"values= has {name!r}, but {self.prototype.name} already has that as {text}.")
+                raise ArgumentError(f"values= has {name!r}, but that template argument is already given as {text}.")
             self.values[name] = _from_cpp(self.template_parameters[name], text)
         for name, value in self.spec.values.items():
             is_array = self._is_array(name)
@@ -149,7 +148,7 @@ class Roles:
             if name in self.spec.maps:
                 raise ArgumentError(f"{name!r} is in both values= and tensor_maps=.")
             self.values[name] = value if is_array else self._read_value(name, value)
-        # Use only literal defaults. Leave others to the compiler, since a name in one is valid only in its C++ scope.
+        # Use only literal defaults. Other defaults may use names from their C++ scope, so leave them to the compiler.
         for name, parameter in self.template_parameters.items():
             is_open = name not in self.values and name not in self.bound_names
             if is_open and parameter.default and not parameter.is_type:

@@ -1,4 +1,4 @@
-"""Defines the rules that the C++ call core follows to run an operator. native/python/op_rules.cpp reads them by name.
+"""Defines the rules by which the C++ core runs an operator. native/python/op_rules.cpp reads their fields by name.
 
 A *family* is the set of rules for one combination of input dtypes and device. A family's *variants* are the template
 instantiations that its calls select by size. A *slot* holds the value of one dimension or integer during a call.
@@ -14,23 +14,23 @@ from kilnjit._op.expressions import Expression
 
 # These limits must match native/python/op_call.h and native/core/expression.h.
 MAX_ARRAYS = 64
-MAX_VALUES = 256  # Limits a variant's arguments, the number of slots, and the length of a key.
+MAX_VALUES = 256  # Limits a variant's arguments, the number of slots, and the length of `FamilyRules.key`.
 MAX_RANK = 64
 
 NEW_DEVICE_ALIGNMENT = 256  # The assumed alignment of a newly allocated device array, in bytes.
 
-ABSENT = "none"  # The dtype that the call core reports for an input that is None.
+ABSENT = "none"  # The dtype that the C++ core reports for an input that is None.
 
 
 class Dimension(NamedTuple):
     size: Expression
-    binds: bool  # True at the first use of a name, which then takes its value from this dimension of the array.
+    binds: bool  # True where a name such as `n` first appears. The name then takes its value from this dimension.
 
 
 class ArrayRule(NamedTuple):
     name: str
     dimensions: tuple[Dimension, ...] = ()
-    has_batch: bool = False
+    has_batch: bool = False  # The shape starts with `...`, which stands for any leading dimensions.
     has_any_shape: bool = False
     has_stride_expression: bool = False
     named_axes: tuple[int, ...] = ()  # The axes whose strides are passed to the function.
@@ -50,7 +50,7 @@ class FamilyRules(NamedTuple):
     integers: tuple[IntegerParameter, ...]
     conditions: tuple[Expression, ...]
     key: tuple[Expression, ...]  # The values of these expressions select the variant.
-    is_tuned: bool = False  # If true, the call core calls `Op._choose` to select the variant.
+    is_tuned: bool = False  # If true, the C++ core calls `Op._choose` to select the variant.
     # For each of `parameter_names`: true if each value of the parameter is tuned separately, as an enum's values are.
     are_exact: tuple[bool, ...] = ()
     aligned_arrays: tuple[str, ...] = ()  # The arrays whose alignment is used in an expression.

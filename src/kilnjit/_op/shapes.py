@@ -85,7 +85,7 @@ def _check_sizes(rule: ArrayRule, shape: tuple[Size, ...], scope: Scope) -> None
 def _are_equal(a: Size, b: Size) -> bool:
     if isinstance(a, int) and isinstance(b, int):
         return a == b
-    # _check makes torch assume that the sizes are equal. Unlike `if a == b`, it works for data-dependent sizes too.
+    # torch._check makes torch assume that the symbolic sizes are equal. `if a == b` would fail on data-dependent sizes.
     try:
         sys.modules["torch"]._check(a == b)
     except RuntimeError:

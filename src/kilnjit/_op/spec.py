@@ -48,7 +48,7 @@ class MapSpec(NamedTuple):
 class Spec(NamedTuple):
     inputs: tuple[ArraySpec, ...]
     outputs: tuple[ArraySpec, ...]
-    values: Mapping[str, object]  # Unparsed: only the C++ declaration shows if a str is an Expression or C++ text.
+    values: Mapping[str, object]  # Not parsed yet: only the C++ parameter shows if a str is an Expression or C++ text.
     conditions: tuple[Expression, ...]
     zeroed: tuple[str, ...]
     maps: Mapping[str, MapSpec]
@@ -165,7 +165,7 @@ def _parse_shapes(shapes: str) -> tuple[tuple[ArraySpec, ...], tuple[ArraySpec, 
     outputs = tuple(map(_parse_array, _items(output_text)))
     names = [array.name for array in (*inputs, *outputs)]
     if not inputs:
-        raise ArgumentError("its shapes have no input, whose framework and device the outputs would take.")
+        raise ArgumentError("its shapes have no input, but one is needed to decide the outputs' framework and device.")
     if len(names) > MAX_ARRAYS:
         raise ArgumentError(f"its shapes may have {MAX_ARRAYS} arrays, but have {len(names)}.")
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -187,7 +187,7 @@ def _parse_scratch(given: object, other_names: Sequence[str]) -> tuple[ArraySpec
     arrays = tuple(_parse_array(item) for text in _strings(given, "scratch=") for item in _items(text))
     names = [*other_names, *(array.name for array in arrays)]
     if len(names) > MAX_ARRAYS:
-        raise ArgumentError(f"it may have {MAX_ARRAYS} arrays, but has {len(names)} with those of scratch=.")
+        raise ArgumentError(f"it may have {MAX_ARRAYS} arrays, but has {len(names)} including those in scratch=.")
     for array in arrays:
         if names.count(array.name) > 1:
             raise ArgumentError(f"scratch= names {array.name!r}, which is declared twice.")
@@ -230,7 +230,7 @@ def _by_name(given: object, place: str) -> dict[str, object]:
     if given is None:
         return {}
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
-        raise ArgumentError(f"{place} needs a dict by name, but got {given!r}.")
+        raise ArgumentError(f"{place} needs a dict with str keys, but got {given!r}.")
     return dict(given)
 
 
@@ -257,7 +257,7 @@ def _parse_map(name: str, given: object, arrays: Sequence[str]) -> MapSpec:
     known = ("of", *_MAP_EXPRESSIONS, *_MAP_CONSTANTS)
     for key in keywords:
         if key not in known:
-            raise ArgumentError(f"{place} has no key {key!r}.{suggestion(key, known) or ' It has ' + str(known)}")
+            raise ArgumentError(f"{place} has no key {key!r}.{suggestion(key, known) or ' Valid keys: ' + str(known)}")
     for key in ("of", "box"):
         if key not in keywords:
             raise ArgumentError(f"{place} needs {key!r}, as in {{'of': 'a', 'box': (128, 64)}}.")

@@ -84,7 +84,7 @@ def _check_parameters(signature: Signature, roles: Roles) -> None:
     for array in roles.spec.arrays_and_scratch:
         type = _type_of(array.name, signature)
         if type and type.kind not in deduction.ARRAY_KINDS:
-            raise ArgumentError(f"its shapes name {array.name!r}, but that parameter is a {type.text}, and no array.")
+            raise ArgumentError(f"its shapes name {array.name!r}, but that parameter is a {type.text}, not an array.")
         if type and type.const and array.name in outputs:
             raise ArgumentError(f"its shapes have {array.name} as an output, but that parameter is const.")
     for name in roles.spec.maps:
@@ -103,13 +103,13 @@ def _output_dtype(name: str, signature: Signature, roles: Roles, input_dtypes: M
         mapped = {item.array for item in roles.spec.maps.values()}
         choices = set(filter(None, named)) or {dtype for other, dtype in inputs.items() if other in mapped}
         if len(choices) != 1:
-            raise ArgumentError(f"the output {name} is no parameter, and its dtype is not evident. {advice}")
+            raise ArgumentError(f"the output {name} is not a C++ parameter, so its dtype is unknown. {advice}")
         return choices.pop()
     nominal = _NOMINAL_DTYPES.get(type.dtype)
     if nominal == "int8" and "unsigned" in type.text:
         nominal = "uint8"
     if nominal:
-        # If an input of this pointer type holds another dtype, the output probably does too, and `nominal` is wrong.
+        # Use `nominal` only if every input of this C++ type has that dtype. Otherwise the output probably differs too.
         alike = [
             dtype for other, dtype in inputs.items() if getattr(_type_of(other, signature), "dtype", "") == type.dtype
         ]

@@ -35,7 +35,7 @@ class CudaLibrary(LoadedLibrary):
 def _preload(artifact: Artifact, library: str) -> None:
     """Try to load an NVIDIA library, such as "cudart", if the binary needs the library and it is not loaded yet.
 
-    The binary's run path may be stale: the toolkit may have moved, or the binary may come from another machine.
+    The binary's rpath may not find the library: the toolkit may have moved, or the binary came from another machine.
     """
     needed = re.search(rb"lib%s\.so\.\d+" % library.encode(), artifact.binary)
     if not needed:

@@ -1,4 +1,4 @@
-"""Two helper kernels for call checking and tuning. They are in PTX, so the driver can compile them with no toolkit."""
+"""Two helper kernels for `kilnjit.check` and tuning, written in PTX so that the driver compiles them without nvcc."""
 
 from __future__ import annotations
 

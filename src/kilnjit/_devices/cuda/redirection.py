@@ -13,14 +13,14 @@ from collections.abc import Mapping
 from kilnjit._system import elf
 
 _ADDRESS_RELOCATIONS = (2, 4)  # R_CUDA_64 and R_CUDA_G64.
-_HALF_RELOCATIONS = {56: 0, 57: 32}  # R_CUDA_ABS32_LO_32 and R_CUDA_ABS32_HI_32 -> right shift of the address.
+_HALF_RELOCATIONS = {56: 0, 57: 32}  # R_CUDA_ABS32_LO_32 and R_CUDA_ABS32_HI_32 -> bits to shift the address right.
 _ADDRESS = struct.Struct("<Q")
-# From sm_100 on, these sections hold a second encoding of the code, with separate relocations. They cannot be patched.
+# From sm_100 on, these sections hold a second encoding of the code with its own relocations, which cannot be patched.
 _SECOND_FORM = ".nv.merc."
 
 
 def redirected(image: bytes, capability: int, addresses: Mapping[str, int]) -> bytes | None:
-    """Patch `image`'s cubin for `capability` to use `addresses` (by symbol). Return that cubin, or None on failure."""
+    """Return the cubin in `image` that suits `capability`, patched to use `addresses` (by symbol). None on failure."""
     runnable = [cubin for cubin in elf.embedded(image) if _runs_on(cubin, capability)]
     cubin = max(runnable, key=lambda cubin: cubin.cuda_capability, default=None)
     if cubin is None or any(section.name.startswith(_SECOND_FORM) for section in cubin.sections):

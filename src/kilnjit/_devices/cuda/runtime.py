@@ -1,6 +1,7 @@
 """Queries the CUDA runtime for the kernels and device variables of a loaded host library.
 
-nvcc puts a placeholder in the host code for each kernel and device variable. `host_symbol` is a placeholder's address.
+nvcc puts a placeholder in the host code for each kernel and device variable. `host_symbol` is a placeholder's address,
+and `library` is the host library's dlopen handle.
 """
 
 from __future__ import annotations

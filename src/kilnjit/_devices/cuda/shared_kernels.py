@@ -25,7 +25,7 @@ T = TypeVar("T")
 def find(
     library: LoadedLibrary, library_artifact: Artifact, artifact: Artifact, recipe: Recipe
 ) -> SharedKernels | None:
-    """Return the library's copy of `artifact`'s kernels. Return None if it lacks a symbol, or has the symbol twice."""
+    """Return the library's copy of `artifact`'s kernels. Return None if a needed symbol is missing or ambiguous."""
     elf = read_elf(library_artifact.binary)
     if elf is None:
         return None

@@ -58,8 +58,8 @@ class EventTimer:
         return bool(bound and bound["launch"] and bound["stream"] == (self._stream.value or 0))
 
     def _uses_other_streams(self, call: Work, prepare: Work | None) -> bool:
-        # Time all streams first, because that updates `_host_seconds`. The single-stream batch then gets a long enough
-        # head start, even if the call blocks on another stream.
+        # Run the context-wide batch first, which measures `_host_seconds` for this call. The single-stream batch then
+        # gets a long enough head start, even if the call makes the host wait for another stream.
         in_context = min(self._time_batch(call, _TRIAL_COUNT, prepare, is_cold=True, all_streams=True))
         on_stream = min(self._time_batch(call, _TRIAL_COUNT, prepare, is_cold=True))
         return in_context - self._context_overhead > on_stream * (1 + _NOISE_FRACTION) + _NOISE_SECONDS

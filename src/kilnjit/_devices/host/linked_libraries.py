@@ -31,7 +31,7 @@ def expected(binary: bytes, run_paths: Sequence[str]) -> dict[str, str]:
     found = {}
     for name in names:
         folders = list(run_paths)
-        # Search the embedded run paths only for unversioned names. A versioned library there may be a toolkit's.
+        # Search the binary's own rpath only for unversioned names, since a versioned one may be a toolkit's library.
         if not re.search(_VERSIONED_NAME, name):
             folders += binary_run_paths
         for folder in folders:

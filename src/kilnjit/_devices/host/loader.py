@@ -38,7 +38,7 @@ class LoadedLibrary:
     def device_variable(self, offset: int) -> tuple[int, int] | None:
         """Return a device variable's (address, size) in the current context, or None. A plain host library has none.
 
-        `offset` is the position in the library of the host variable that the compiler emits as a placeholder.
+        `offset` locates, within the library, the placeholder that nvcc puts in the host code for the device variable.
         """
         return None
 
@@ -77,7 +77,7 @@ def open_library(artifact: Artifact, recipe: Recipe, prefer_file: bool = False) 
 
 
 def check_dependencies(artifact: Artifact, recipe: Recipe) -> dict[str, str]:
-    """Raise LoadError if a dependency clashes with a loaded library. Return the digests of those not yet loaded."""
+    """Raise LoadError if a dependency clashes with a loaded library. Return digests of unloaded dependencies."""
     if not (recipe.run_paths or recipe.link_flags):
         return {}
     from kilnjit._devices.host import linked_libraries
@@ -113,8 +113,8 @@ def _open(artifact: Artifact, recipe: Recipe, prefer_file: bool) -> Opened:
 def _from_file(artifact: Artifact) -> Opened:
     if artifact.path is None:
         raise OSError("it is not in the cache")
-    if _core.loaded_library(os.fsencode(artifact.path)):  # dlopen knows this inode under any spelling of the path.
-        raise OSError("its file is loaded already, and a second load would share that one's variables")
+    if _core.loaded_library(os.fsencode(artifact.path)):  # dlopen would reuse it, however the path is spelled.
+        raise OSError("its file is loaded already, and a second load would share the first load's global variables")
     with open(artifact.path, "rb") as file:
         if file.read() != artifact.binary:
             raise OSError(f"{artifact.path} has changed")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from kilnjit._devices.platform import Dim3
     from kilnjit._model.formats.capture import Manifest
 
-# Plain host code may be passed CUDA streams, managed memory and raw device pointers, so delegate to the CUDA platform.
+# Plain host code may be passed CUDA streams, managed memory and raw device pointers, so device work goes to "cuda".
 _PARTNER = "cuda"
 
 

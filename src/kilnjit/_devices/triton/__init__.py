@@ -1,1 +1,1 @@
-"""Replays the captures that Triton-Ascend makes, on an NPU."""
+"""Replays, on an Ascend NPU, the kernel launches that Triton-Ascend has dumped to a folder."""

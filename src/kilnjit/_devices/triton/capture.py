@@ -68,7 +68,6 @@ _NULL_POINTER_HEX = "00" * 8
 
 
 def read(folder: str) -> Manifest | None:
-    """Return the manifest of Triton-Ascend's capture in the folder, or None if there is no such capture."""
     if not os.path.exists(f"{folder}/{TRITON_MANIFEST_NAME}"):
         return None
     info = read_json(f"{folder}/{TRITON_MANIFEST_NAME}")
@@ -94,7 +93,6 @@ def _value_argument(name: str, type: str, number: Any) -> Argument:
 
 
 def _padding(arguments: list[Argument], alignment: int) -> list[Argument]:
-    """Return the padding, if any, that must follow these arguments to reach the alignment."""
     size = sum(len(argument.packed) for argument in arguments) // 2  # `packed` is in hex.
     missing = -size % alignment
     return [Argument("", "", "value", "00" * missing)] if missing else []
@@ -109,7 +107,7 @@ class _Reader:
         self.code = code
         self.grid = (info["gridX"], info["gridY"], info["gridZ"])
         if not all(type(count) is int and 0 < count < 2**31 for count in self.grid) or math.prod(self.grid) >= 2**32:
-            raise ValueError(f"its grid is {self.grid}")
+            raise ValueError(f"its grid {self.grid} is not valid")
         self.regions: list[Region] = []
         self.views: list[View] = []
 
@@ -148,7 +146,7 @@ class _Reader:
         if not (function and packed_struct):
             raise ValueError("launcher.cpp has no _launch with a packed struct of arguments")
         if "rtKernelLaunchWithFlagV2" in self.code:
-            raise ValueError("it is a SIMT kernel, which needs another launch call")
+            raise ValueError("it is a SIMT kernel, whose launch function, rtKernelLaunchWithFlagV2, is not supported")
         # launcher.cpp's names (arg0, arg2) skip numbers for compile-time parameters. The JSON's keys are consecutive.
         parameters = re.findall(r"\barg\d+\b", function[1])
         if len(parameters) != self.info["num_arg"]:
@@ -177,7 +175,7 @@ class _Reader:
         is_tensor = isinstance(given, dict)
         is_pointer = type == "void*"
         if given is not None and is_tensor != is_pointer:
-            raise ValueError(f"{key} is not the {type} that launcher.cpp has")
+            raise ValueError(f"the value of {key} does not match its type in launcher.cpp, {type}")
         if is_tensor:
             return self._address_argument(key, type, self._tensor(key, given))
         return _value_argument(key, type, given or 0)
@@ -220,13 +218,13 @@ class _Reader:
         return Region("npu", int(bytes_per_block[1]) * math.prod(self.grid))
 
     def _tensor(self, key: str, given: dict[str, Any]) -> Region:
-        """Add a saved tensor to `self.views`, and return its region. The caller must append that region next."""
+        """Add a saved tensor to `self.views`, and return its region. The caller must append it to `self.regions`."""
         dtype = str(given["dtype"]).strip("\"'").removeprefix("torch.")
         dtype = _DTYPE_ALIASES.get(dtype, dtype)
         shape = tuple(given["shape"])
         file = str(given["filename"])
         if dtype not in DTYPE_SIZES or not all(type(count) is int and count >= 0 for count in shape):
-            raise ValueError(f"{key} has the dtype {dtype!r} and the shape {list(shape)}")
+            raise ValueError(f"{key} has an unknown dtype or an invalid shape: {dtype!r}, {list(shape)}")
         if not paths.is_inside(file):
             raise ValueError(f"the path {file!r} leads out of the capture")
         itemsize = DTYPE_SIZES[dtype]

@@ -1,4 +1,4 @@
-"""The Platform for replaying Triton-Ascend's captures. Like Triton's launchers, it drives the NPU with libruntime."""
+"""The Platform that replays launches dumped by Triton-Ascend. Like Triton, it drives the NPU through libruntime."""
 
 from __future__ import annotations
 

@@ -31,8 +31,8 @@ class BundleEntry(NamedTuple):
     suffix: str
     report: dict[str, Any]  # See report.py.
     binary: str
-    headers: str  # This blob records the state of each user header that the build depended on.
-    system: str  # The blob describes the toolchain, the system's headers and the builder's environment.
+    headers: str  # This blob records which version of each user header the build depended on.
+    system: str  # The blob describes the toolchain, the system's headers and the build machine's environment.
 
 
 def entry_from_json(data: dict[str, Any], version: int) -> BundleEntry:
@@ -43,9 +43,9 @@ def entry_from_json(data: dict[str, Any], version: int) -> BundleEntry:
 
 
 def facts_of(recipe: Recipe) -> dict[str, str]:
-    """Return the facts (named parts of the key) under which a recipe is looked up in a bundle.
+    """Return the facts (named parts of the cache key) under which a recipe is looked up in a bundle.
 
-    The target is omitted and matched separately, because one binary may run on several targets.
+    The target architecture is omitted and matched separately, because one binary may run on several architectures.
     """
     facts = recipe._replace(target=()).portable_facts()
     if recipe.compiler != "auto":

@@ -41,7 +41,7 @@ class Region(NamedTuple):
     memory: str  # A key of `Platform.memories`, such as "host" or "cuda".
     size: int
     remainder: int = 0  # The region's address modulo ALIGNMENT.
-    input: Blob | None = None
+    input: Blob | None = None  # The region's contents before the call.
     fill: str = "00"  # Bytes in hex, repeated to fill a region that has no `input`.
     symbol: str = ""  # Set if the region is a variable in the binary, so a replay need not allocate it.
 
@@ -57,7 +57,7 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     written: bool
-    output: Blob | None = None
+    output: Blob | None = None  # The array's contents after the call.
 
     @property
     def span(self) -> tuple[int, int]:
@@ -114,7 +114,7 @@ class Argument(NamedTuple):
     name: str
     type: str
     # "value", "address", "tensor_map", "stream" or "ffts". For an "address", the first 8 bytes of `packed` are a
-    # pointer. The value of an "ffts" argument is supplied by the Ascend NPU on which the call is replayed.
+    # pointer. An "ffts" argument is an Ascend NPU's control address, which the NPU supplies during the replay.
     kind: str
     packed: str  # The bytes that C++ receives, in hex.
     align: int = 1
@@ -181,7 +181,7 @@ class Manifest(NamedTuple):
     # How to rebuild the binary. The recipe's folders are relative to the SOURCES folder, which holds the source texts.
     recipe: StoredRecipe | None = None
     sources: tuple[str, ...] = ()
-    # Subfolders of SOURCES that contain copies of the libraries from the recipe's run paths.
+    # Subfolders of SOURCES that contain copies of the shared libraries from the binary's rpath folders.
     run_paths: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # Each note tells the user about something that could not be captured.
     outcome: str = "unfinished"  # "unfinished", "returned" or "failed".
@@ -242,7 +242,7 @@ def _check(manifest: Manifest) -> None:
     for region in manifest.regions:
         _check_region(region)
         if region.symbol and not manifest.launch:
-            raise ValueError("a host function's region is a variable")
+            raise ValueError("it saves a global variable for a host function, but only kernels can have such a region")
     for view in manifest.views:
         _check_view(view, manifest.regions)
     for argument in manifest.arguments:
@@ -290,9 +290,9 @@ def _check_result(manifest: Manifest) -> None:
 
 def _check_region(region: Region) -> None:
     if region.size < 0 or not 0 <= region.remainder < ALIGNMENT or not bytes.fromhex(region.fill):
-        raise ValueError("a region is wrong")
+        raise ValueError("a memory region has an invalid size, remainder or fill")
     if region.input is None or region.input.size != region.size:
-        raise ValueError("an input is not of its region's size")
+        raise ValueError("a memory region has no input file of the same size")
 
 
 def _check_view(view: View, regions: tuple[Region, ...]) -> None:
@@ -301,22 +301,22 @@ def _check_view(view: View, regions: tuple[Region, ...]) -> None:
     is_in_region = not has_negative_field and 0 <= start <= start + size <= regions[view.region].size
     output_fits = view.output is None or view.output.size == size
     if not (is_in_region and output_fits):
-        raise ValueError(f"{view.name} does not fit its memory")
+        raise ValueError(f"{view.name} does not match the size of its memory region or output file")
 
 
 def _check_argument(argument: Argument, regions: tuple[Region, ...]) -> None:
     size = len(bytes.fromhex(argument.packed))
     if size == 0 or argument.align not in _ARGUMENT_ALIGNMENTS:
-        raise ValueError(f"{argument.name} has a wrong size")
+        raise ValueError(f"{argument.name} has an invalid size or alignment")
     if argument.kind in ("address", "tensor_map"):
         if size < ADDRESS_SIZE or not 0 <= argument.offset <= regions[argument.region].size:
-            raise ValueError(f"{argument.name} leads nowhere")
+            raise ValueError(f"{argument.name} is not a valid pointer into its memory region")
     elif argument.kind not in ("value", "stream"):
         raise ValueError(f"{argument.name} is of an unknown kind")
     needs_map = argument.kind == "tensor_map"
     has_map = argument.map is not None
     if needs_map != has_map:
-        raise ValueError(f"{argument.name} has a wrong tensor map")
+        raise ValueError(f"{argument.name} has a missing or unexpected tensor map")
     for field in argument.fields:
         _check_argument(field, regions)
         if not 0 <= field.place <= size - len(bytes.fromhex(field.packed)):

@@ -1,4 +1,4 @@
-"""The schema of a tuning choice: each candidate's result, and the winner. Stored in caches, records and bundles."""
+"""The schema of a stored tuning choice: the result of each candidate (a configuration tried), and the winner."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ class StoredCandidate(NamedTuple):
     text: str
     disagrees_with: str = ""  # If this candidate was dropped for wrong results, the candidate it was compared with.
     is_faulty: bool = False  # This candidate's problem, given in `Choice.trials`, is probably a bug in the candidate.
-    # Ids of the comparisons with the reference that this candidate passed and failed, respectively. An id is a digest
-    # of the call's *kind* (its group of similar calls), and of the candidate's and the reference's function names.
+    # Ids of the comparisons with the reference implementation that this candidate passed and failed, respectively. An
+    # id is a digest of the call's *kind* (its group of similar calls), and of the two compared functions' names.
     right_for: tuple[str, ...] = ()
     wrong_for: tuple[str, ...] = ()
 
@@ -30,7 +30,7 @@ class Choice(NamedTuple):
     headers: str  # A digest of `files`.
     # (seconds, problem) for each candidate. `seconds` is None if the candidate was dropped.
     trials: tuple[tuple[float | None, str], ...]
-    # The path and state (see _system/file_state.py) of each header that a candidate or the reference depends on.
+    # The path and version (a state from _system/file_state.py) of each header used by a candidate or the reference.
     files: tuple[tuple[str, str], ...] = ()
     candidates: tuple[StoredCandidate, ...] = ()  # One for each trial.
     device: str = ""
@@ -44,7 +44,7 @@ def to_json(choice: Choice) -> dict[str, object]:
 
 def from_json(data: object) -> Choice:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise ValueError("the choice is of another format")
+        raise ValueError("the tuning choice has an unsupported format version")
     choice = Choice(
         key=field(data, "key", str),
         label=field(data, "label", str),
@@ -79,7 +79,6 @@ def _candidate_from_json(data: object) -> StoredCandidate:
 
 
 def _pairs(pairs: list[Any], first_types: tuple[type, ...]) -> tuple[tuple[Any, str], ...]:
-    """Check that each pair is a value of one of `first_types` followed by a string. Return the pairs as tuples."""
     for pair in pairs:
         if type(pair) is not list or len(pair) != 2 or type(pair[0]) not in first_types or type(pair[1]) is not str:
             raise ValueError("the choice's trials or files are damaged")

@@ -1,4 +1,7 @@
-"""JSON helpers that import quickly, for all writing and for reading at start-up. Other reading uses validation.py."""
+"""JSON helpers that import quickly. They write all stored files, and read those that are needed at start-up.
+
+Other files are read through the slower validation.py.
+"""
 
 from __future__ import annotations
 

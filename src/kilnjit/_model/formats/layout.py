@@ -1,4 +1,4 @@
-"""Reads a Layout from the JSON in the cache and in bundles. Every process does this for each struct that it passes."""
+"""Reads a C++ type's Layout from cached or bundled JSON. Every process does so for each struct type passed to C++."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The schema of a Recipe, as stored in records and captures.
+"""The schema of a Recipe (a build's inputs), as stored in records (lists of builds) and captures (saved calls).
 
 The names of these fields are in users' files, so they must not change. A new field needs a default.
 """

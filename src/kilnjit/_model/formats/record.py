@@ -1,4 +1,4 @@
-"""The schema of a *record*: a file with a JSON line for each recipe and tuning choice of a run, used to prebuild."""
+"""The schema of a *record*: a file with one JSON line per build or tuning choice of a run, for `kilnjit prebuild`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ LINE_START = '{"format": '
 
 
 class RecordedFolder(NamedTuple):
-    """Several paths to one folder, so that it can be found again on this machine or another."""
+    """Several ways to locate one folder, so that the folder can be found again on this machine or another."""
 
     path: str  # The absolute path at the time of recording.
     from_record: str  # The path relative to the record's own folder.
@@ -24,7 +24,7 @@ class RecordedFolder(NamedTuple):
 class RecordedBuild(NamedTuple):
     # Only inline sources have their text stored. Source files are read from disk when the recipe is built.
     recipe: StoredRecipe
-    places: tuple[RecordedFolder, ...]  # One for each of the recipe's roots.
+    places: tuple[RecordedFolder, ...]  # One for each of the user's folders in `recipe.roots`.
 
 
 def site_folders() -> list[str]:

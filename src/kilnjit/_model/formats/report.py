@@ -1,4 +1,4 @@
-"""The schema of a Report, as stored in cache entries, remote entries and bundles.
+"""The schema of a Report (what a build found out about its binary), as stored in local or remote caches and bundles.
 
 Every cache hit reads a report, so fields are converted by hand instead of through the slower `validation.py`.
 """

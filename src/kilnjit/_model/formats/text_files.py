@@ -1,4 +1,4 @@
-"""Reads a capture's text files, with a limit on their size."""
+"""Reads the text files of a capture (a call saved for replay), with a limit on their size."""
 
 from __future__ import annotations
 

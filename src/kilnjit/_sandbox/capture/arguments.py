@@ -40,7 +40,7 @@ class Array(NamedTuple):
         return all(stride == dense for size, stride, dense in pairs if size > 1)
 
     def view(self, name: str = "", written: bool = False) -> View:
-        """Return the array as a view whose offset is its address."""
+        """Return the array as a View that has no region yet, so its `offset` is the array's absolute address."""
         return View(name, 0, self.address, self.dtype, self.itemsize, self.shape, self.strides, written)
 
 
@@ -74,7 +74,7 @@ class ArgumentReader:
         self._string_buffers: list[object] = []  # Copies of string arguments, kept alive until they are saved.
 
     def read(self, declared: Signature, planned: Signature, given: Sequence[tuple[Any, bytes]]) -> list[Argument]:
-        """Describe each argument. `given` holds (value, packed bytes) pairs, ordered as in the signature `planned`."""
+        """Describe each argument. `given` has (value, packed bytes) per parameter, then per `planned.fields` item."""
         count = len(declared.types)
         struct_sizes = dict(planned.struct_sizes)
         given_fields = list(zip(planned.fields, given[count:], strict=False))
@@ -89,7 +89,7 @@ class ArgumentReader:
             if type.kind == "record":
                 arguments.append(self._describe_struct(name, type, packed, own_fields))
             elif self._is_kernel or any(any(field_bytes) for _, _, field_bytes in own_fields):
-                raise CaptureError(f"{name} points to a struct that kilnjit has built with addresses, or on the device")
+                raise CaptureError(f"{name} points to a struct, built by kilnjit, that holds addresses or is on a GPU")
             else:
                 memory = (ctypes.c_uint8 * struct_sizes[index]).from_address(int.from_bytes(packed, "little"))
                 arguments.append(self._describe_argument(name, type._replace(dtype="byte"), memory, packed))
@@ -119,7 +119,7 @@ class ArgumentReader:
     def _describe_argument(self, name: str, type: Type, value: Any, packed: bytes) -> Argument:
         """Describe one argument. An address outside every known array gets the kind "raw", for Snapshot to resolve."""
         if dlpack_kind(type) and is_array(getattr(value, "value", value)):
-            raise CaptureError(f"{name} is a DLTensor, whose shape and strides a replay could not find")
+            raise CaptureError(f"{name} is a DLTensor, whose shape and strides cannot be saved for a replay")
         align = ADDRESS_SIZE if type.kind in _STARTS_WITH_ADDRESS else type.align
         if type.kind == "encoded":
             packed = packed[:ADDRESS_SIZE]
@@ -171,7 +171,7 @@ class ArgumentReader:
         array = describe(getattr(value, "_obj", None) if isinstance(value, _BYREF_TYPE) else value)
         if array is None or array.address == address or array.map:
             return array
-        # The address passed is not the array's. It still means this array if it is pinned memory's device address.
+        # C++ got an address other than the array's own. For pinned memory, that is the same array's device address.
         is_pinned = array.memory == "host" and self._is_kernel and not isinstance(value, ctypes.c_void_p)
         return array if is_pinned else None
 

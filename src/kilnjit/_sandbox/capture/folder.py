@@ -1,4 +1,4 @@
-"""Reads, writes and checks a capture's folder.
+"""Reads, writes and checks the folder of a capture (a call saved for replay).
 
 The folder holds `manifest.json`, the binary, `sources/`, and a file for each input and output.
 """
@@ -41,19 +41,18 @@ def read(folder: str) -> Manifest:
     data = read_json(path)
     if data.get("format") not in READABLE_FORMATS:
         raise CaptureError(
-            f"{folder} has capture format {data.get('format')!r}, but this kilnjit reads {FORMAT}. Upgrade it."
+            f"{folder} has capture format {data.get('format')!r}, but this kilnjit reads {FORMAT}. Upgrade kilnjit."
         )
     try:
         manifest = from_json(data)
         if any(region.memory not in _devices.for_memory(region.memory).memories for region in manifest.regions):
-            raise ValueError("a region's memory is unknown")
+            raise ValueError("a memory region is in an unknown kind of memory")
         return manifest
     except (ValueError, IndexError) as error:
         raise CaptureError(f"{path} is damaged: {error}.") from None
 
 
 def check_files(folder: str, manifest: Manifest) -> None:
-    """Raise a CaptureError if a file that the manifest lists is missing or has the wrong size."""
     for blob in manifest.blobs():
         path = f"{folder}/{blob.file}"
         if not os.path.isfile(path):
@@ -85,5 +84,5 @@ def _read_foreign(folder: str) -> Manifest:
         raise CaptureError(f"{folder} is not a capture: {reason}.")
     names = os.listdir(folder)
     captures = sorted(name for name in names if os.path.exists(f"{folder}/{name}/{MANIFEST_NAME}"))
-    advice = f" It holds {len(captures)}: name one, such as {folder}/{captures[0]}." if captures else ""
+    advice = f" It holds {len(captures)} capture(s): name one, such as {folder}/{captures[0]}." if captures else ""
     raise CaptureError(f"{folder} is not a capture: it has no {MANIFEST_NAME} or {TRITON_MANIFEST_NAME}.{advice}")

@@ -1,4 +1,4 @@
-"""Defines Phantom, a placeholder array that needs no memory. It stands for an array of a sandboxed call."""
+"""Defines Phantom, a placeholder array that needs no memory. It describes an array for a call in a subprocess."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Phantom:
         )
 
     def __setitem__(self, index: object, value: object) -> None:
-        """Do nothing. A `kilnjit.op` fills its contiguous copies by item assignment, but a phantom has no data."""
+        """Do nothing. `kilnjit.op` makes a strided array contiguous by item assignment, but a phantom has no data."""
 
     # The part of the array API that _call/outputs.py uses. The outputs that it allocates are thus phantoms too.
     def __array_namespace__(self) -> Self:

@@ -1,4 +1,4 @@
-"""Decides which calls are captured, for `capture()` and for KILNJIT_CAPTURE.
+"""Decides which calls are captured (saved to disk for replay), for `capture()` and for KILNJIT_CAPTURE.
 
 A capture that fails never changes the program's result.
 """
@@ -31,7 +31,7 @@ __tracebackhide__ = True  # Hide this module's frames from pytest's tracebacks.
 _lock = threads.Lock()
 _open_sessions: list[Captures] = []  # Only the last one receives calls.
 _environment_session: Captures | None = None
-guard: Callable[[_core.Step], None] | None = None  # Set by `guard_calls`.
+guard: Callable[[_core.Step], None] | None = None  # Checks each call before it runs. Set by `guard_calls`.
 
 
 class Captures:
@@ -138,7 +138,7 @@ class Captures:
     def _reserve(self, size: int) -> None:
         with _lock.held():
             if size > self._bytes_left:
-                raise CaptureError("it would pass the size quota. Raise max_size= or KILNJIT_CAPTURE_SIZE")
+                raise CaptureError("it would exceed the size quota. Raise max_size= or KILNJIT_CAPTURE_SIZE")
             self._bytes_left -= size
 
     def _new_folder(self, name: str) -> str:

@@ -1,4 +1,7 @@
-"""Writes one bound call to a folder: the code and inputs before the call runs, and the outputs afterwards."""
+"""Saves one call to a folder: the code and inputs before the call runs, and the outputs afterwards.
+
+A *region* is a saved range of memory, and a *view* is an array within a region. Overlapping arrays share a region.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ from kilnjit.errors import CaptureError
 MAX_FILE_BYTES = 64 << 20  # A larger header or linked library is assumed to be a system file, and is not saved.
 VARIABLE_PREFIX = "::"  # The view of a global variable `v` is named "::v".
 RAW_PREFIX = "*"  # The view of the memory around a raw address `p` is named "*p".
-POISON = "ff"  # Outputs are filled with this byte before the call. It reads as NaN in most float dtypes.
+POISON = "ff"  # The sandbox fills outputs with this byte (in hex) before a call. Most float dtypes read it as NaN.
 _MAX_VARIABLES_IN_NOTE = 8
 
 
@@ -98,7 +101,7 @@ class Snapshot:
         capture_folder.write(folder, self.manifest)
 
     def for_sandbox(self, binary: Blob) -> Manifest:
-        """Return the manifest to send to a sandbox. It omits the sources, and its regions have no input files yet."""
+        """Return the manifest for a sandbox process. It omits the sources, and its regions have no input files yet."""
         return self._with_notes()._replace(binary=binary, recipe=_without_texts(self._recipe))
 
     def place_of(self, address: int) -> tuple[int, int] | None:
@@ -127,7 +130,7 @@ class Snapshot:
         capture_folder.write(folder, self.manifest._replace(outcome="failed", returned=str(error)))
 
     def span(self, index: int) -> Span:
-        """Return the caller's own memory for a region."""
+        """Return the live memory, in this process, that the region `index` is saved from."""
         region = self.manifest.regions[index]
         return Span(self.device, region.memory, self._region_addresses[index], region.size)
 
@@ -136,7 +139,6 @@ class Snapshot:
         return self.manifest._replace(notes=tuple(notes), note_kinds=tuple(notes.values()))
 
     def _describe_call(self) -> None:
-        """Fill in the manifest's device, arguments, regions and views."""
         if self.device.is_recording_a_graph():
             raise CaptureError("a CUDA graph is being captured")
         arguments = self._reader.read(self._signature, self._planned_signature, self._given_arguments)
@@ -150,7 +152,6 @@ class Snapshot:
         self.manifest = self.manifest._replace(device=self.device.name(), arguments=relative)
 
     def _group_into_regions(self) -> None:
-        """Create one region for each group of overlapping arrays, and make each array a view of its region."""
         regions: list[Region] = []
         placed = {}
         addresses = self._region_addresses
@@ -183,7 +184,7 @@ class Snapshot:
     def _relative_to_region(self, argument: Argument) -> Argument:
         """Return the argument with its address expressed as a region and an offset.
 
-        A raw address can be expressed this way only if it points into a saved region. Otherwise it stays a number.
+        A raw address (one passed without an array) is converted only if it points into a saved region.
         """
         if argument.fields:
             return argument._replace(fields=tuple(map(self._relative_to_region, argument.fields)))
