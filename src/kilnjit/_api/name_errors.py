@@ -1,4 +1,4 @@
-"""Builds the errors for a wrong or ambiguous function name. A token scan finds some of them without compiling."""
+"""Builds the errors for a wrong or ambiguous function name. A token scan finds some such names without compiling."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def defines(text: bytes, name: str) -> bool:
 
 
 def check(sources: Sources, options: Options, name: str, has_arguments: bool, on_device: bool) -> None:
-    """Raise ArgumentError if the scan shows that this name cannot be called in this way."""
+    """Raise ArgumentError if `name` is the wrong kind of function (such as host for kernel), or needs `<...>`."""
     found = [item for item in _declarations(sources) if item.name == name]
     spaces = {item.space for item in found}
     if problem := _toolchains.get(sources.backend).why_not_callable(name, spaces, on_device):
@@ -71,7 +71,7 @@ def check(sources: Sources, options: Options, name: str, has_arguments: bool, on
         raise ArgumentError(f"{name} is a host function, not a kernel. Call it as {how_to_get(name, False)}(...).")
     if not has_arguments and _is_only_a_template(sources, options, name, found):
         ways = f"{how_to_get(name, on_device)}[np.float32, 4] or '{name}<float, 4>'"
-        raise AmbiguousNameError(f"{name} is a template. Give its arguments, as in {ways}.")
+        raise AmbiguousNameError(f"{name} is a template. Give its template arguments, as in {ways}.")
 
 
 def _is_only_a_template(sources: Sources, options: Options, name: str, in_sources: Sequence[Declaration]) -> bool:
@@ -82,7 +82,7 @@ def _is_only_a_template(sources: Sources, options: Options, name: str, in_source
 
 
 def only_template(sources: Sources) -> str:
-    """Return the name of the only kernel, which `lib.kernel()[...]` refers to."""
+    """Return the name of the sources' only kernel, for `lib.kernel()[...]`, which gives no name."""
     names = sorted({item.name for item in _kernels(sources)})
     if len(names) != 1:
         raise _name_needed(sources, names)
@@ -101,7 +101,7 @@ def check_unnamed(sources: Sources, options: Options) -> None:
 
 def _name_needed(sources: Sources, names: Sequence[str]) -> ArgumentError:
     if not names:
-        return ArgumentError(f"{sources.label} has no kernel of its own. Name one, as in lib.kernel('ns::f<float>').")
+        return ArgumentError(f"{sources.label} defines no kernel. Name one from a header: lib.kernel('ns::f<float>').")
     return ArgumentError(
         f"{sources.label} has {len(names)} kernels: {', '.join(names)}. Name one, as in {how_to_get(names[0], True)}."
     )
@@ -112,7 +112,7 @@ def not_one_kernel(sources: Sources, kernels: Sequence[str], entries: Sequence[E
     names = list(map(_kernel_name, kernels))
     if len(names) == 1:
         cause = next((f": {entry.problem}" for entry in entries if entry.problem), ".")
-        return ArgumentError(f"the only kernel of {sources.label}, {names[0]}, cannot be named from outside{cause}")
+        return ArgumentError(f"the only kernel of {sources.label}, {names[0]}, cannot be called from Python{cause}")
     return _name_needed(sources, sorted(names))
 
 
@@ -154,7 +154,7 @@ def check_dtypes(sources: Sources, names: Sequence[str], entries: Sequence[Entry
         if unconfirmed := owners[name] & without_names:
             raise ArgumentError(
                 f"dtypes= names {name!r}, but the compiler does not confirm the parameter names of {min(unconfirmed)}. "
-                "Give it a single declaration, outside any macro."
+                "Give that function a single declaration, outside any macro."
             )
 
 

@@ -55,7 +55,7 @@ def precompile(
     """
     given: list[Any] = list(callables) if isinstance(callables, Iterable) else [callables]
     if invalid := [item for item in given if not isinstance(item, Function | Kernel)]:
-        advice = " Pass its variants()." if isinstance(invalid[0], _core.Operator) else ""
+        advice = " Pass the operator's variants() instead." if isinstance(invalid[0], _core.Operator) else ""
         raise ArgumentError(f"precompile needs functions and kernels, but got {invalid[0]!r}.{advice}")
     check_arguments(jobs, executor)
     path = None if bundle is None else absolute_path("the bundle", bundle)
@@ -63,14 +63,14 @@ def precompile(
         raise ArgumentError(f"the bundle cannot be written to {path}, which is a folder.")
     if path and not given:
         raise ArgumentError("there is nothing to bundle, since precompile got no callables.")
-    # Create the jobs in the calling thread, because that thread's current device decides the target.
+    # Create the jobs in the calling thread, because that thread's current device decides the GPU architecture.
     work = {item: _make_job(item) for item in dict.fromkeys(given)}
 
     def build() -> list[Compiled]:
         outcomes = dict(zip(work, run(list(work.values()), jobs, executor), strict=True))
         if path:
             _write_bundle(path, list(work))
-        # compile() reports a cache hit for a binary that a batch or a worker has just built, so correct `cached`.
+        # If a batched compile or a worker has just built the binary, compile() saw a cache hit. Reset `cached` then.
         results = (outcomes[item] for item in given)
         return [dataclasses.replace(compiled, cached=False) if is_new else compiled for compiled, is_new in results]
 
@@ -107,7 +107,7 @@ def _write_bundle(path: str, callables: Sequence[Function | Kernel]) -> None:
 
 
 def _make_job(item: Function | Kernel) -> Job:
-    """Return the job that builds a callable. The job has a recipe if it is clear in advance which binary is needed."""
+    """Return the job that builds a callable. It has a recipe (a build's inputs) if the binary is known in advance."""
     program = item._program
     on_device = item._on_device
     try:

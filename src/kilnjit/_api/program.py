@@ -49,7 +49,7 @@ class Program:
         self._binaries: dict[tuple[object, ...], Binary] = {}
         self._answers: dict[tuple[object, ...], tuple[Recipe, bytes]] = {}
         self._targets: dict[int | None, tuple[str, ...]] = {}
-        self.choices: dict[str, Choice] = {}  # The tuning choices in use, which a bundle should carry.
+        self.choices: dict[str, Choice] = {}  # The autotuning results in use, to be saved with prebuilt binaries.
 
     @staticmethod
     def of(origins: Sequence[Origin], given: Mapping[str, object]) -> Program:
@@ -70,11 +70,10 @@ class Program:
         return self._relatives.get(options) or Program(self.sources, options, self)
 
     def binaries(self) -> list[Binary]:
-        """Return the binaries that the program has needed so far."""
         return list(dict.fromkeys(self._binaries.copy().values()))
 
     def shared_recipes(self) -> list[Recipe]:
-        """Return the recipes used so far that belong to no single variant: those of plain functions and of queries."""
+        """Return the recipes used so far for plain functions and for queries about a constant or a type's layout."""
         plain = [binary.recipe for binary in self.binaries() if not binary.recipe.entries]
         return [*plain, *(recipe for recipe, _ in list(self._answers.values()))]
 
@@ -140,7 +139,7 @@ class Program:
                 if entry_source == candidate_sources[-1]:
                     raise
         entry = binary.entry(base + arguments, overload)
-        # `name` may spell a plain overload's types in another way. If so, use the plain binary, to share its globals.
+        # `name` may be a plain overload, with its types spelled differently. Use the plain binary, to share globals.
         for plain_binary, plain_entry in plain:
             if entry.signature and _parameter_types(plain_entry) == _parameter_types(entry):
                 return plain_binary, plain_entry
@@ -188,7 +187,7 @@ class Program:
         texts: list[bytes],
         links_device_code: bool = False,
     ) -> tuple[Recipe, Options, Settings]:
-        """Return a binary's recipe, and the options and settings that are in effect for it.
+        """Return a binary's recipe (all that is needed to build it), and the options and settings for the build.
 
         Host code links all sources together. Kernels are built one source at a time, unless `links_device_code` is set.
         """
@@ -208,7 +207,7 @@ class Program:
         return recipe, options, options.applied_to(environment)
 
     def _target(self, device: int | None) -> tuple[str, ...]:
-        """Return the architectures to build for. Memoised, or an environment change could rebuild the plain kernels."""
+        """Return the architectures to build for. Memoised, so that a later environment change causes no rebuild."""
         if device not in self._targets:
             arch = self.options.arch
             self._targets[device] = _devices.choose_target(self.sources.backend, arch, settings.read(), device)
@@ -252,7 +251,7 @@ class Program:
         return self._binaries[key]
 
     def answer(self, query: Query, on_device: bool, source_index: int, target: tuple[str, ...] = ()) -> bytes:
-        """Return the compiler's answer to a query about one source, as JSON. `target` overrides the default target."""
+        """Ask the compiler for a constant or a type's layout, and return JSON. `target` overrides the architectures."""
         key = (query, on_device, source_index, target)
         if key not in self._answers:
             environment = self._builder.environment()

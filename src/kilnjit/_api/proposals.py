@@ -1,4 +1,4 @@
-"""Checks a template instance against what the compiler reports, since the token scan that chose it may be wrong."""
+"""Checks declarations found by kilnjit's token scan, which may be wrong, against what the compiler reports."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ _ADVICE = "Give the function a single declaration, outside any macro, or give it
 def check_declaration(prototype: Prototype, entry: EntryPoint) -> None:
     """Raise ArgumentError unless the compiler confirms the scanned template parameters and default values."""
     declared = entry.declared
-    if declared is None or prototype.kinds:  # Old bundles lack `declared`. `kinds` is set only by the compiler.
+    # Old prebuilt binaries have no `declared` to compare with. A prototype with `kinds` came from the compiler itself.
+    if declared is None or prototype.kinds:
         return
     names = tuple(parameter.name or "" for parameter in prototype.template_parameters)
     if names and names != declared.template_names:
@@ -34,7 +35,7 @@ def check_declaration(prototype: Prototype, entry: EntryPoint) -> None:
 
 
 def check_deduction(prototype: Prototype, entry: EntryPoint, dtypes: Mapping[int, str]) -> None:
-    """Raise ArgumentError if a deduced element type, as compiled, differs in size from the dtype of its array."""
+    """Raise ArgumentError if an element type that was deduced from an array's dtype has another size once compiled."""
     assert entry.signature is not None
     type_names = {parameter.name for parameter in prototype.template_parameters if parameter.is_type}
     types = dict(enumerate(entry.signature.types))
@@ -52,8 +53,8 @@ def check_deduction(prototype: Prototype, entry: EntryPoint, dtypes: Mapping[int
 def _differs(proposed: str | None, confirmed: str, names: Collection[str]) -> bool:
     """Say whether two default values differ.
 
-    kilnjit evaluates a default only if all its identifiers are built in, like `true` or `int`, or are in `names`.
-    It never uses any other default, so such a default counts as equal.
+    kilnjit uses the scanned default, `proposed`, only if each of its identifiers is built in, like `true` or `int`, or
+    is in `names`. Otherwise a wrong scan does no harm, so the defaults count as equal.
     """
     if proposed is None or proposed == UNKNOWN_DEFAULT:
         return False

@@ -26,8 +26,6 @@ _NUMBER_WITH_SUFFIX = r"(-?[\d.]+(?:e[-+]?\d+)?)[fFuUlL]*"  # Matches "1e-6f", a
 
 
 class Prototype(NamedTuple):
-    """One overload of a function, or one template."""
-
     name: str
     result: str
     parameters: tuple[DeclaredParameter, ...]
@@ -36,7 +34,7 @@ class Prototype(NamedTuple):
     is_template: bool = False
     is_certain: bool = True  # The declaration is not inside an #if that could disable it.
     # The remaining fields are set only if the prototype comes from the compiler rather than the scan.
-    is_one_of_several: bool = False  # The name has other overloads, even if Python cannot call them.
+    is_one_of_several: bool = False  # The name has other overloads, counting any that Python cannot call.
     # The dtypes that each parameter accepts, or None for a parameter that is not an array.
     array_dtypes: tuple[tuple[str, ...] | None, ...] = ()
     kinds: tuple[str, ...] = ()  # The `Type.kind` of each parameter, such as "pointer".
@@ -102,7 +100,7 @@ def python_value(text: str) -> object:
 def _agreed(
     own: tuple[TemplateParameter, ...], rivals: list[tuple[TemplateParameter, ...]]
 ) -> tuple[TemplateParameter, ...]:
-    """Return the template parameters that all declarations agree on, as the scan cannot tell which #if branch wins."""
+    """Return the template parameters that all declarations agree on, since the scan cannot evaluate an #if."""
     if any([item.is_type for item in rival] != [item.is_type for item in own] for rival in rivals):
         return ()
     agreed = []

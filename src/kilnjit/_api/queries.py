@@ -74,8 +74,8 @@ def _source_of(program: Program, binary: Binary, entry: EntryPoint) -> int:
 def _cpp_spelling(entry: EntryPoint, type: Type) -> str:
     """Return C++ text that names a type, for use in a query.
 
-    A simple name is used unchanged, so that all functions that use the type share one cached query. Compilers may
-    abbreviate a template instance's name, so such a type is extracted from `decltype(&function)` where possible.
+    A simple name is used unchanged, so that all functions that use the type share one cached query. Compilers may print
+    a template instance's name in a shortened form, so such a type is taken from `decltype(&function)` where possible.
     """
     text = re.sub(_ANONYMOUS_NAMESPACE, "", type.text)
     assert entry.signature is not None

@@ -38,7 +38,7 @@ def _kernel_resources(binary: Binary, entry: EntryPoint | None) -> list[dict[str
 
 
 def resources(binary: Binary, entry: EntryPoint | None) -> dict[str, int] | None:
-    """Return each resource's maximum usage over the kernels. Return None if there is no kernel or one is unreported."""
+    """Return each resource's maximum over the kernels, or None if there is no kernel or ptxas's report omits one."""
     per_kernel = _kernel_resources(binary, entry)
     if not per_kernel or not all(per_kernel):
         return None
@@ -49,13 +49,12 @@ def ptx(binary: Binary) -> str | None:
     if not _toolchains.get(binary.recipe.backend).has_ptx:
         return None
     text = Store(binary.settings).read_ptx(binary.artifact)
-    if text is None:  # The binary came from a bundle, or its cache entry has since been evicted or damaged.
+    if text is None:  # Prebuilt bundles omit the PTX text, and a cache entry may have been evicted or damaged.
         text = Store(binary.settings).read_ptx(obtain(binary.recipe, binary.settings, use_bundles=False))
     return (text or b"").decode(errors="replace")
 
 
 def sass(binary: Binary, entry: EntryPoint | None = None) -> str | None:
-    """Return the SASS of the entry point if it is a kernel, and otherwise that of the whole binary."""
     kernel = entry.symbol if entry and entry.symbol in binary.artifact.report.kernels else None
     return _toolchains.get(binary.recipe.backend).disassemble(binary.artifact, kernel, binary.settings)
 
@@ -80,7 +79,7 @@ def apply(binary: Binary, entry: EntryPoint | None) -> None:
     if (options.forbid_spills or options.forbid_local_memory) and not all(_kernel_resources(binary, entry)):
         raise CompileError(
             f"{binary.recipe.label} cannot be checked for spills or local memory, since ptxas has not reported them "
-            "in a form that kilnjit knows. Its output is in this error's `log` attribute.",
+            "in a form that kilnjit can parse. The output of ptxas is in this error's `log` attribute.",
             command=report.command,
             log=report.log,
         )
@@ -91,11 +90,11 @@ def apply(binary: Binary, entry: EntryPoint | None) -> None:
     if options.forbid_spills and (stores or loads):
         fault = f"spills registers ({stores} bytes stored, {loads} loaded), which forbid_spills refuses"
     elif options.forbid_local_memory and local:
-        fault = f"uses {local} bytes of local memory a thread, which forbid_local_memory refuses"
+        fault = f"uses {local} bytes of local memory per thread, which forbid_local_memory refuses"
     else:
         return
     subject = entry.signature if entry else f"a kernel of {binary.recipe.label}"
-    message = f"{subject}\n  {fault}. It has {used['registers']} registers."
+    message = f"{subject}\n  {fault}. It uses {used['registers']} registers."
     raise CompileError(message, command=report.command, log=report.log)
 
 

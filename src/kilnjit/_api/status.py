@@ -16,14 +16,14 @@ from kilnjit.errors import ToolchainError
 
 @dataclass(frozen=True)
 class Stats:
-    """What this process has done so far."""
+    """Counts of what this process has done so far."""
 
     compiles: int  # The sources that were compiled successfully.
-    hits: int  # The binaries and objects that were found in the cache.
-    misses: int  # The binaries and objects that were not found in the cache.
+    hits: int  # The binaries and object files that were found in the cache.
+    misses: int  # The binaries and object files that were not found in the cache.
     loads: int
     compile_seconds: float
-    measurements: int = 0  # The candidates that tuning has run.
+    measurements: int = 0  # The candidate configurations that autotuning has run.
 
 
 @dataclass(frozen=True)

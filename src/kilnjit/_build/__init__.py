@@ -1,1 +1,1 @@
-"""Turns a Recipe into an Artifact. Start at `obtain.py`, which finds the artifact in a cache or builds it."""
+"""Turns a Recipe (sources and flags) into an Artifact (a binary), from a cache or a compiler. Start at `obtain.py`."""

@@ -38,7 +38,7 @@ def _build_together(recipes: Sequence[Recipe], store: Store) -> list[Recipe]:
     compiler = variants[recipes[0]].recipe.compiler
     variants = {recipe: keyed for recipe, keyed in variants.items() if keyed.recipe.compiler == compiler}
     with contextlib.ExitStack() as claims:
-        # Every process locks the keys in the same order, to avoid deadlock.
+        # Every process locks the cache keys in the same order, to avoid deadlock.
         for keyed in sorted(variants.values(), key=lambda keyed: keyed.key.name):
             claims.enter_context(store.claim(keyed.key.name, keyed.recipe.label))
         missing = {recipe: keyed for recipe, keyed in variants.items() if not store.find(keyed.key)}

@@ -1,4 +1,4 @@
-"""Finds or builds the binaries of one library, and ensures that all use the same source text and compilers."""
+"""Finds or builds the binaries of one library, and ensures that they all use the same source text and compilers."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ MakeRecipe = Callable[[list[bytes], bool], tuple[Recipe, Options, Settings]]
 class Builder:
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
-        # Remembered by recipe, so that changing an option that does not affect the code reuses the same binary.
+        # Keyed by recipe (the build's inputs), so that options that do not affect the code share one binary.
         self._built: dict[Recipe, tuple[Recipe, Artifact]] = {}
         self._first_settings: Settings | None = None
         self._options_with_device_link: set[Options] = set()
@@ -51,7 +51,7 @@ class Builder:
                 recipe, artifact = self._built.get(wanted) or self._obtain(wanted, linked, given, environment, check)
                 break
             except SourceChangedError:
-                # A source was edited during the compile. Retry with the new text, unless a binary uses the old text.
+                # A source was edited during the compile. Retry, unless an earlier binary was built from the old text.
                 if self._sources.in_use or not reads_left:
                     raise
         self.register(texts, artifact, environment)

@@ -22,14 +22,14 @@ from kilnjit._toolchains.host.wrappers import flags_of
 from kilnjit._toolchains.toolchain import PACKAGE_LINK
 
 _PATH_LINK = f"{LINK_PREFIX}path"
-# kilnjit's include folder is searched first, so the failed look-ups in it reveal every header name that was included.
+# The compiler tries kilnjit's include folder first for each #include, so the misses there list the included names.
 _FIRST_FOLDER = f"{PACKAGE_LINK}/include/"
 _COMPILER_VARIABLES = ("CC", "CXX", "CUDACXX", "PYTORCH_NVCC")
 _SHARED_LIBRARY = r"\.so[.\d]*$"  # Matches the end of "libm.so" and "libm.so.6".
 
 
 def links_of(recipe: Recipe, settings: Settings) -> dict[str, str]:
-    """Map link names to the user's folders. Folders in CPATH and the like get links too, as they may move as well."""
+    """Map link names to the user's folders. Folders in CPATH and the like get links too, as deploying can move them."""
     return recipe.links | {f"{_PATH_LINK}{index}": folder for index, folder in enumerate(settings.header_path)}
 
 
@@ -62,13 +62,13 @@ def user_headers(recipe: Recipe, artifact: Artifact, settings: Settings) -> dict
 
 
 def sought_names(artifact: Artifact) -> list[str]:
-    """Return the header names that the build searched for. A name like `sys/x.h` may appear as just `sys`."""
+    """Return the header names that the build searched for. For `sys/x.h`, the list may have only the folder `sys`."""
     paths = (path for path, state in artifact.inputs.items() if state == file_state.ABSENT)
     return [path.removeprefix(_FIRST_FOLDER) for path in paths if path.startswith(_FIRST_FOLDER)]
 
 
 def flags_in_variables(settings: Settings) -> dict[str, list[str]]:
-    """Map each environment variable to the compiler flags that it adds outside the recipe, as in CXX="g++ -DFAST"."""
+    """Map each environment variable to the compiler flags that it adds, as in CXX="g++ -DFAST"."""
     flags = {name: flags_of(settings.words(name)) for name in _COMPILER_VARIABLES if settings.get(name)}
     if settings.get("CCC_OVERRIDE_OPTIONS"):
         flags["CCC_OVERRIDE_OPTIONS"] = settings.words("CCC_OVERRIDE_OPTIONS")
@@ -88,7 +88,7 @@ def shipped(headers: Mapping[str, str], links: Mapping[str, str]) -> dict[str, s
 def replacement_for_unshipped(
     headers: Mapping[str, str], shipped_headers: Mapping[str, str], links: Mapping[str, str]
 ) -> str:
-    """Return a local file that a build would read in place of an unshipped header, and that differs from it, or ""."""
+    """Return a local file that a build would read instead of an undeployed header, if their contents differ, or ""."""
     folders = {link: folder for link, folder in links.items() if os.path.isdir(folder)}
     for path, state in headers.items():
         if path in shipped_headers or not file_state.is_content(state):
@@ -104,7 +104,7 @@ def replacement_for_unshipped(
 
 
 def environment_affects_builds(settings: Settings) -> bool:
-    """Say whether `environment_change` needs calling. If not, the caller need not read the bundle's `system` blob."""
+    """Say whether any variable that `environment_change` checks is in use. If none is, that call can be skipped."""
     return bool(settings.header_path or settings.get("LIBRARY_PATH") or flags_in_variables(settings))
 
 

@@ -51,7 +51,7 @@ class Bundle:
         except (zipfile.BadZipFile, ValueError, NotImplementedError):
             raise self._refusal("it is cut short, or is no bundle") from None
         if problem := trust.why_public(path):
-            raise self._refusal(f"{problem}. If you trust it, copy it or run chmod o-w")
+            raise self._refusal(f"{problem}. If you trust it, make your own copy or run chmod o-w on it")
         self._check_members(members)
         self._members = {member.filename: member for member in members}
         self._names_by_folder: dict[str, list[str]] = {}
@@ -60,7 +60,7 @@ class Bundle:
             self._names_by_folder.setdefault(folder, []).append(member.filename)
         self._version = self._read_version()
         self._stamps: dict[object, bytes] = {}
-        # Template variants share blobs, so keep the most recently used blobs in memory.
+        # A blob is a binary or a list of input files. Template variants often share blobs, so cache the latest few.
         self._blob = functools.lru_cache(8)(lambda name: self._read(f"blobs/{name}"))
         self._json_blob = functools.lru_cache(64)(lambda name: dict(self._json(f"blobs/{name}")))
 
@@ -88,20 +88,20 @@ class Bundle:
         sizes = [member.file_size for member in members]
         if len(members) > MAX_MEMBERS or sum(sizes) > MAX_BYTES or max(sizes, default=0) > MAX_MEMBER_BYTES:
             raise self._refusal(
-                f"it is past the limits of {MAX_BYTES >> 30} GiB, {MAX_MEMBERS:,} files and 2 GiB a file"
+                f"it is past the limits of {MAX_BYTES >> 30} GiB, {MAX_MEMBERS:,} files and 2 GiB per file"
             )
         for member in members:
             if not is_inside(member.filename):
                 raise self._refusal(f"the path {member.filename!r} leads out of it")
             if member.compress_type != zipfile.ZIP_STORED or member.compress_size != member.file_size:
-                raise self._refusal("it has been compressed anew")
+                raise self._refusal("it has been compressed anew, and kilnjit reads only uncompressed bundles")
 
     def _read_version(self) -> int:
         head = self._json(bundle_format.HEAD)
         version = head.get("format") if isinstance(head, dict) else None
         if not isinstance(version, int) or version not in bundle_format.READABLE_FORMATS:
             newest = bundle_format.FORMAT
-            raise self._refusal(f"it has bundle format {version!r}, but this kilnjit reads {newest}. Upgrade it")
+            raise self._refusal(f"it has bundle format {version!r}, but this kilnjit reads {newest}. Upgrade kilnjit")
         return version
 
     def _refusal(self, why: str) -> LoadError:
@@ -137,7 +137,7 @@ class Bundle:
         folder = folder_of(recipe)
         if folder in self._names_by_folder:
             return folder
-        # A torch build may have linker flags among its compile flags. Older bundles hashed those as link flags.
+        # torch ignores linker flags that are given as compile flags. Older bundles hashed them as link flags: try that.
         rest, ignored = recipe.split_ignored_flags()
         return folder_of(rest._replace(link_flags=(*ignored, *rest.link_flags)))
 

@@ -1,4 +1,4 @@
-"""Records compiler wrapper scripts in a bundle, so that editing a wrapper makes the bundled binaries stale.
+"""Records compiler wrapper scripts in a bundle of prebuilt binaries, so that editing one makes the bundle stale.
 
 When a bundle is loaded, only the wrappers of compilers installed on this machine are compared. No compiler is run.
 """
@@ -37,7 +37,7 @@ def present(recipe: Recipe, settings: Settings) -> dict[str, wrappers.Wrappers]:
 
 
 def describe(recipe: Recipe, artifact: Artifact, settings: Settings) -> dict[str, Any]:
-    """Describe the wrappers for storing in a bundle. They may hold secrets, so only digests are stored."""
+    """Describe the wrappers for storing in a bundle. Scripts may hold secrets, so only digests are stored."""
     configuration = {
         path: state.removeprefix(file_state.TOOL)
         for path, state in artifact.inputs.items()

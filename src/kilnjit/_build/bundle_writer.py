@@ -1,4 +1,4 @@
-"""Writes a bundle, a zip file of prebuilt binaries. It omits times, commands and logs, so that it is reproducible."""
+"""Writes a bundle, a zip file of prebuilt binaries. To be reproducible, it omits times, commands and logs."""
 
 from __future__ import annotations
 
@@ -44,11 +44,11 @@ def write(path: str, recipes: Iterable[Recipe], tuned: Iterable[Choice], setting
 
 
 def _members(recipes: Iterable[Recipe], tuned: Iterable[Choice], settings: Settings) -> Iterator[tuple[str, bytes]]:
-    """Yield the name and content of each member, in a fixed order. A shared blob is yielded more than once."""
+    """Yield the name and content of each zip member, in a fixed order. The same member may be yielded repeatedly."""
     yield bundle.HEAD, _json_bytes({"format": bundle.FORMAT})
     for recipe in sorted(recipes, key=lambda recipe: (bundle.folder_of(recipe), recipe.target, recipe.roots)):
         yield from _members_for_recipe(recipe, settings)
-    # A later tuning choice replaces an earlier one that has the same key and headers.
+    # A later autotuning result replaces an earlier one that has the same key and headers.
     latest_choices = {choice.key + choice.headers: choice for choice in tuned}
     for _, choice in sorted(latest_choices.items()):
         yield f"choices/{choice.key}/{choice.headers}.json", _json_bytes(choice_format.to_json(choice))
@@ -91,7 +91,7 @@ def _probed_by_absolute_path(
     texts += [include_scan.content(resolve(path, links)) for path in headers if file_state.is_content(headers[path])]
     names = {name for text in texts for name, _ in include_scan.included_names(text) if name.startswith("/")}
     absent = [path for path, state in artifact.inputs.items() if state == file_state.ABSENT and path.startswith("/")]
-    # `inputs` lists a missing folder instead of the paths inside it, so count each such path as missing.
+    # If a folder is missing, `inputs` lists only the folder, so count every path inside that folder as missing.
     return {name: file_state.ABSENT for name in names if any(f"{name}/".startswith(f"{path}/") for path in absent)}
 
 

@@ -35,7 +35,7 @@ def why_uncacheable(recipe: Recipe, headers: Mapping[str, str], settings: Settin
 
 
 def is_the_reason(reason: str) -> bool:
-    """Say whether `reason` came from `why_uncacheable`. Such a build can be bundled, since all its inputs are known."""
+    """Say whether `reason` came from `why_uncacheable`. A build with that reason may still be shipped prebuilt."""
     return reason.endswith(_END_OF_REASON)
 
 

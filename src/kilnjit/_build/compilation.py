@@ -28,7 +28,7 @@ _MAX_CLOCK_LAG_NS = 20_000_000
 
 
 class Compilation:
-    """One compile for one recipe, or for several variants whose recipes differ only in their entry points."""
+    """One compile of one recipe (a build's inputs), or of several recipes that differ only in the template variant."""
 
     def __init__(self, variants: Sequence[KeyedRecipe], store: Store) -> None:
         # Reading the cache limits validates them, so a bad value is reported before any time is spent compiling.
@@ -97,7 +97,7 @@ class Compilation:
         if problem:
             log.warn_once(problem, f"{problem}, so this build of {recipe.label} is not cached.")
         else:
-            # Pick a reason such as __DATE__ last. Bundles accept builds with that reason, so it must not hide another.
+            # An object that is uncacheable only for using __DATE__ may still be shipped. So report other reasons first.
             reasons = [part.why_uncacheable for part in objects if part.why_uncacheable]
             problem = min(reasons, key=clock_macros.is_the_reason, default="")
         binary, suffix, report, ptx = output
@@ -134,8 +134,8 @@ def _report_of_variant(report: Report, variant: Recipe) -> Report:
         for entry in report.entries
         if variant.entries == (template_args.join_name(entry.name, "", entry.overload),)
     ]
-    # The binary also contains the other variants' template variables. This variant never uses them, so do not mark them
-    # as state: that would trigger a false warning that state is split between binaries.
+    # The binary also contains the other variants' template variables. This variant never uses them, so clear
+    # `is_state`. Otherwise kilnjit would falsely warn that several binaries each have their own copy of a variable.
     variables = [
         variable._replace(is_state=False) if "<" in variable.name else variable for variable in report.variables
     ]

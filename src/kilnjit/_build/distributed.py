@@ -38,7 +38,7 @@ Files = Mapping[str, bytes]
 
 
 class RemoteJob(NamedTuple):
-    recipes: tuple[Recipe, ...]  # Variants of one source. Their folders are relative to the tree.
+    recipes: tuple[Recipe, ...]  # Template variants of one source. Their folder paths are relative to the tree.
     tree_name: str
     identity: dict[str, str]  # The worker's toolchain must have this identity.
     timeout: float
@@ -87,7 +87,7 @@ class _Tree:
                 self._sent = True
 
     def handle(self) -> Any:
-        """Return the files as a task argument. If the executor has `share`, upload them and return a reference."""
+        """Return the files for a task, or a reference to them if the executor has an upload method, `share`."""
         if self._handle is None:
             share = getattr(self._executor, "share", None)
             self._handle = share(self._files) if share else self._files
@@ -134,7 +134,7 @@ class Dispatcher:
                 refusal = error
         if not lost_worker:
             raise ToolchainError(f"a worker was refused for {first.label}: {refusal}.")
-        log.warn_once("lost worker", f"{lost_worker}. After {ATTEMPTS} tries, such builds are made here.")
+        log.warn_once("lost worker", f"{lost_worker}. After {ATTEMPTS} tries, kilnjit builds on this machine.")
         return []
 
     def _tree_for(self, recipe: Recipe, settings: Settings) -> _Tree:
@@ -182,7 +182,7 @@ def _accept(recipe: Recipe, built: RemoteResult, store: Store) -> bool:
     was_read = file_state.is_content(built.artifact.inputs[changed])
     if was_read and not relocation.is_user_file(changed, recipe, store.settings.header_path):
         raise ToolchainError(f"its {resolve(changed, keyed.key.links)} is not the same as this machine's")
-    log.info(f"a worker had another {changed}, so {recipe.label} is built here")
+    log.info(f"{changed} was different on a worker, so {recipe.label} is built on this machine")
     return False
 
 
@@ -199,7 +199,6 @@ def _tree_folder(name: str, settings: Settings) -> str:
 
 
 def install(name: str, files: Files) -> None:
-    """Write a tree into this worker's cache, unless it is there already."""
     folder = _tree_folder(name, read_settings())
     root = os.path.dirname(os.path.dirname(folder))
     if not os.path.isdir(folder):
@@ -217,7 +216,6 @@ def install(name: str, files: Files) -> None:
 
 
 def work(request: RemoteJob, files: Files | None = None) -> Reply:
-    """Build the requested recipes. If `files` is given, install it as the tree first."""
     settings = read_settings()._replace(timeout=request.timeout)
     if files is not None:
         install(request.tree_name, files)

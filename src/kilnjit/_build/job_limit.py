@@ -62,7 +62,7 @@ def free_memory() -> int:
         limits = _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
         used = _numbers(folder, "memory.current") or _numbers(folder, "memory.usage_in_bytes")
         if limits:
-            # Cached file pages count as used, but the kernel frees them on demand.
+            # Cached file pages count as used, but Linux frees them on demand.
             reclaimable = _field(os.path.join(folder, "memory.stat"), "inactive_file")
             free = min(free, limits[0] - sum(used) + reclaimable)
     return free
@@ -92,7 +92,6 @@ def _numbers(folder: str, name: str) -> list[int]:
 
 
 def _field(path: str, name: str) -> int:
-    """Return the number on the line that starts with `name`, or 0 if there is no such line."""
     found = re.search(rf"^{name}\s+(\d+)", _read(path), re.MULTILINE)
     return int(found[1]) if found else 0
 

@@ -1,4 +1,4 @@
-"""Computes a recipe's cache key, and looks for its artifact in the bundles, the local cache and the remote cache.
+"""Computes a build's cache key, and looks for its binary in prebuilt bundles, the local cache and the remote cache.
 
 A toolchain may have a fallback compiler: if NVRTC cannot build a source, nvcc is tried. The artifact is then stored
 under the fallback compiler's key, and a small cache file, the *fallback hint*, redirects later look-ups to that key.
@@ -19,7 +19,7 @@ from kilnjit.errors import ToolchainError
 
 # The reasons that a fallback hint can record.
 REFUSED = "refused"  # The first compiler cannot build the source.
-OTHER_MEANING = "other meaning"  # The first compiler builds the source, but the code may behave differently.
+OTHER_MEANING = "other meaning"  # The first compiler's code may behave differently from the fallback compiler's.
 OTHER_LIBRARY = "other library"  # The standard libraries differ. If the fallback fails, the first compiler is used.
 
 
@@ -61,7 +61,6 @@ def in_bundles(recipe: Recipe, settings: Settings) -> tuple[Artifact | None, lis
 
 
 def in_cache(keyed: KeyedRecipe, store: Store) -> Artifact | None:
-    """Return the artifact that is under the recipe's own key, or under the fallback's key if a hint points there."""
     if artifact := store.find(keyed.key):
         return artifact
     hinted = follow_hint(keyed, store)
@@ -69,7 +68,7 @@ def in_cache(keyed: KeyedRecipe, store: Store) -> Artifact | None:
 
 
 def in_remote(keyed: KeyedRecipe, store: Store) -> Artifact | None:
-    """Fetch the artifact from the remote tier into the cache."""
+    """Fetch the artifact from the remote cache into the local cache."""
     if not store.settings.get("KILNJIT_REMOTE"):
         return None
     from kilnjit._cache.remote import Remote
@@ -78,7 +77,7 @@ def in_remote(keyed: KeyedRecipe, store: Store) -> Artifact | None:
 
     def fetch(built_as: KeyedRecipe) -> Artifact | None:
         for artifact in Remote(store.settings).entries(built_as.key):
-            stored = import_artifact(wanted.recipe, built_as, artifact, store, "the remote tier had it")
+            stored = import_artifact(wanted.recipe, built_as, artifact, store, "the remote cache had it")
             if isinstance(stored, Artifact):
                 counters.hits.add()
                 return stored._replace(cached=True)

@@ -1,4 +1,4 @@
-"""Makes a Recipe from sources, options and the current environment."""
+"""Makes a Recipe, the full description of one build, from sources, options and the current environment."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def from_sources(
     host_flags += options.host_flags
     cpp_flags = [word for word in options.cpp_flags if not flags.is_for_linker(word)]
     if cpp_flags and backend == "host":
-        # With no device code, the C++ flags are the only ones that apply.
+        # With no device code, `cpp_flags` replaces the other compile flags.
         compiler_flags = cpp_flags
         host_flags = []
         cpp_flags = []
@@ -64,7 +64,7 @@ def from_sources(
     if not is_linked:
         link_flags = []
 
-    # The order of these arguments matters: each call of `words` may add links and files.
+    # Argument order matters: the `links.words` calls collect the folders and files that `roots` and `files` then list.
     recipe = Recipe(
         backend,
         kind,
@@ -84,7 +84,7 @@ def from_sources(
         framework=framework,
     )
     if framework and is_linked:
-        # In torch's own builds, link flags among the compile flags never reach the linker. To match, undo the move.
+        # In torch's own builds, link flags among the compile flags never reach the linker. So move them back.
         count = len(among_compile_flags)
         flags_and_ignored = (*recipe.flags, *recipe.link_flags[:count])
         recipe = recipe._replace(flags=flags_and_ignored, link_flags=recipe.link_flags[count:])
@@ -134,7 +134,7 @@ class _Links:
 
 
 def _run_paths(link_flags: Sequence[flags.Word]) -> tuple[str, ...]:
-    """Return the folders of the linked shared libraries, for the rpath. These absolute paths enter the cache key."""
+    """Return the folders of the linked shared libraries, for the rpath. These absolute paths are in the cache key."""
     libraries = [flags.library_file_name(word.text) for word in link_flags if word.text.startswith("-l")]
     shared_libraries = [name for name in libraries if ".so" in name]
     folders = []

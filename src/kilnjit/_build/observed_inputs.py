@@ -79,7 +79,7 @@ class ObservedInputs:
                 self.edited_source = path
 
     def trusted_stamps(self, paths: Iterable[str]) -> bytes:
-        """Return the stamps to store in a cache entry. A file so new that its stamp may miss an edit is UNTRUSTED."""
+        """Return the stamps to cache. A very new file gets UNTRUSTED, since another edit might not alter its stamp."""
         return b"".join(self._trusted_stamps.get(path, file_state.UNTRUSTED) for path in paths)
 
     def is_reliable(self, start: int) -> bool:
@@ -127,7 +127,7 @@ class ObservedInputs:
         return {path for path, identity in zip(paths, identities, strict=True) if identity in known}
 
     def _without_toolchain_files(self, paths: Set[str], toolchain: Toolchain[Any]) -> set[str]:
-        """Drop the toolchain's programs. The cache key covers their content, and moving them must not force a build."""
+        """Drop the toolchain's programs. The cache key covers their content, and their location must not matter."""
         absolute_paths = {path for path in paths if path[0] == "/"}
         return set(paths) - self._same_files(absolute_paths, toolchain.files)
 

@@ -1,4 +1,4 @@
-"""The entry point of a build: returns a recipe's artifact from a bundle or a cache, or else compiles and caches it."""
+"""Returns the artifact (binary) for a recipe (sources and flags) from a prebuilt bundle or a cache, or compiles it."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def _count_hit(artifact: Artifact) -> Artifact:
 
 @contextlib.contextmanager
 def _recording(recipe: Recipe, settings: Settings) -> Iterator[None]:
-    """Log the recipe to KILNJIT_RECORD. Do so even if compiling was forbidden, so that the next bundle includes it."""
+    """Add the recipe to the KILNJIT_RECORD file, from which bundles are built. Do so even if compiling is forbidden."""
     try:
         yield
     except NotPrebuiltError:

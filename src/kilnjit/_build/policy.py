@@ -16,7 +16,7 @@ _FORBIDDEN = "KILNJIT_COMPILE=forbid refuses to build it."
 
 
 def check(keyed: lookup.KeyedRecipe, store: Store, bundle_misses: Sequence[str]) -> None:
-    """Warn or raise as KILNJIT_COMPILE requires. `bundle_misses` explains the miss in each bundle."""
+    """Warn or raise, per KILNJIT_COMPILE. `bundle_misses` says why each prebuilt bundle lacks the binary."""
     if store.settings.compile_policy == "allow":
         return
     why_missing = explain.why_built(store, lookup.follow_hint(keyed, store).key)
@@ -27,7 +27,7 @@ def check(keyed: lookup.KeyedRecipe, store: Store, bundle_misses: Sequence[str])
 
 
 def without_compiler(error: ToolchainError, recipe: Recipe, settings: Settings, bundle_misses: list[str]) -> Error:
-    """Return the error for a missing compiler. Even the cache is unusable then, as its keys identify the compiler."""
+    """Return the error for a missing compiler. The cache cannot help, since computing a key needs the compiler."""
     if settings.compile_policy == "forbid":
         message = _not_prebuilt(recipe, bundle_misses, f"the cache cannot be searched, since {error}")
         return NotPrebuiltError(f"{message} {_FORBIDDEN}")

@@ -1,4 +1,4 @@
-"""Writes the *record*: the KILNJIT_RECORD file, which lists a run's recipes and tuning choices for `prebuild`."""
+"""Writes the *record*: the KILNJIT_RECORD file, which lists a run's builds and autotuning results for `prebuild`."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class _Writer:
                     self._append(line_id, line)
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
-            log.warn_once(self.path, f"{self.path} cannot be recorded to: {reason}.")
+            log.warn_once(self.path, f"the KILNJIT_RECORD file {self.path} cannot be written: {reason}.")
 
     def _append(self, line_id: str, line: bytes) -> None:
         os.makedirs(os.path.dirname(self.path), exist_ok=True)
@@ -68,7 +68,7 @@ class _Writer:
             with contextlib.suppress(OSError):
                 fcntl.lockf(file, fcntl.LOCK_EX)
             if not _starts_like_record(os.pread(file.fileno(), _HEAD_BYTES, 0)):
-                raise ValueError("it holds something else")
+                raise ValueError("it holds something else, not a list of builds")
             file.seek(self._bytes_scanned)
             unscanned = file.readall()
             self._known_ids.update(found.decode() for found in _LINE_ID.findall(unscanned + b"\n"))
@@ -98,7 +98,7 @@ def _starts_like_record(head: bytes) -> bool:
 
 def _as_recorded(source: Source, recipe: Recipe) -> Source:
     """Drop the source's text if the source is a user file, since `prebuild` will read that file."""
-    # A lineinfo or debug build writes an inline source to a file in the cache. That is no user file, so keep its text.
+    # A lineinfo or debug build writes an inline source to a file in the cache. Keep the text of such a source.
     folder = os.path.dirname(resolve(source.path, recipe.links))
     is_cached_copy = folder.endswith(f"/{SOURCES}/{source.name}-{digest(source.text)}")
     return source._replace(text=b"") if source.is_file and not is_cached_copy else source

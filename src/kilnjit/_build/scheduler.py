@@ -21,7 +21,7 @@ from kilnjit.errors import ArgumentError, CompileError, Error, InterruptedBuildE
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-# A batch is one compile. Keep it small: each variant caches a copy of its binary, and one bad variant forces a retry.
+# A batch is one compile. Keep it small: its binary is cached once per variant, and one bad variant forces a retry.
 MAX_BATCH = 8
 DEFAULT_WORKERS = 32  # Assumed for an executor that does not say how many workers it has.
 _MAX_FAILURES_SHOWN = 10
@@ -95,7 +95,7 @@ def _raise_failures(work: Sequence[Job], outcomes: dict[int, Any]) -> None:
 
 
 def _recipes_to_build(batch: Sequence[Job]) -> list[Recipe]:
-    """Return the recipes that no bundle or cache has, if compiling is allowed."""
+    """Return the recipes whose binaries are neither prebuilt nor cached, if compiling is allowed."""
     settings_by_recipe = {job.recipe: job.settings for job in batch if job.recipe and job.settings}
     return [recipe for recipe, settings in settings_by_recipe.items() if _should_build(recipe, settings)]
 
@@ -142,7 +142,7 @@ def _group_key(job: Job) -> object:
 def _run_batches(run_batch: Callable[[Sequence[Job]], None], work: Sequence[Job], threads: int) -> None:
     """Run the jobs in parallel batches, splitting the work with any other process that has the same jobs.
 
-    A process (such as one rank of a training run) postpones batches that another has started, expecting cache hits.
+    If another process (such as another training rank) has started a batch, do that batch last, when it may be cached.
     """
     batches = _make_batches(work, threads)
 

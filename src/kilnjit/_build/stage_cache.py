@@ -1,7 +1,7 @@
 """Caches the intermediate files of a build's stages, so that later builds can skip those stages.
 
 A stage is stored as an ordinary cache entry, with the usual invalidation and eviction. Stages are never uploaded to
-the remote cache or put in a bundle, where only finished binaries are needed.
+the remote cache or put in a prebuilt bundle, since both need only finished binaries.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ class StageCache:
         workspace.log += branch.log
         observed = ObservedInputs(branch.observation(), recipe, self._toolchain, self._settings)
         if observed.why_timed(self._settings, self.inputs) or not observed.is_reliable(start):
-            # The stage cannot be cached. Add its inputs to the whole build's, so that it reruns or is not cached.
+            # The stage is uncacheable. Pass its inputs to the whole build, which then reruns or is uncacheable too.
             workspace.observation().add(branch.observation())
             return
         inputs = dict(sorted(observed.state.items()))

@@ -1,4 +1,4 @@
-"""Reads and writes tuning choices, which are stored as `<root>/choices/<key>.json`.
+"""Reads and writes tuning choices, which are stored as `<cache folder>/choices/<key>.json`.
 
 A choice records which candidate won a tuning run. Measuring again is costly, so choices are never evicted or cleared.
 """
@@ -24,7 +24,6 @@ def read(settings: Settings, key: str) -> Iterator[Choice]:
 
 
 def keys(settings: Settings, prefix: str) -> set[str]:
-    """Return every stored key that starts with `prefix`."""
     paths = [path for root in Roots(settings).read for path in list_folder(f"{root}/{CHOICES}", rf"{prefix}\w*\.json")]
     return {os.path.basename(path).removesuffix(".json") for path in paths}
 

@@ -38,7 +38,7 @@ class EntryInfo(NamedTuple):
     reason: str  # Why the entry was built.
     built: float
     seconds: float
-    facts: dict[str, str]  # The cache key is a digest of these strings.
+    facts: dict[str, str]  # Named strings, such as the flags and the compiler, from which the cache key is hashed.
     files: dict[str, str]  # Maps each file's name to its digest. The binary comes first.
     links: dict[str, str]  # The user's folders at build time. Used only in messages.
     report: dict[str, Any]
@@ -106,7 +106,7 @@ def _link_with_checksum(source: str, destination: str) -> str:
 
 
 def _checksum(name: str, data: Any) -> str:
-    """Return a file's checksum. A large attachment's digest would take a fifth of a build's time, so it gets a CRC."""
+    """Return a file's checksum. An attachment gets a CRC, since hashing it would take a fifth of the build time."""
     if name != ATTACHMENT:
         return digest(data)
     import zlib
@@ -153,7 +153,7 @@ def _with_checksum(body: bytes) -> bytes:
 
 
 def _read(folder: str, name: str) -> bytes:
-    """Read a file of an entry. Only a missing file counts as damage: other errors, such as ESTALE, pass through."""
+    """Read a file of an entry. Only a missing file counts as damage: other errors, such as ESTALE, propagate."""
     try:
         with open(os.path.join(folder, name), "rb") as file:
             return file.read()

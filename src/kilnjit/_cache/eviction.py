@@ -27,7 +27,10 @@ _SIDE_FOLDER_NAME = r".+-[0-9a-f]{32}"  # Matches "<label>-<digest>".
 
 
 class Item(NamedTuple):
-    """Files evicted together: an entry and its hints (small memo files), hints alone, or a dump or source folder."""
+    """Files that are evicted together.
+
+    An item is an entry with its hints (small files that speed up look-ups), hints alone, or a dump or source folder.
+    """
 
     used: float
     entry_folder: str | None
@@ -51,7 +54,6 @@ def entry_folders(root: str) -> Iterator[str]:
 
 
 def measure(paths: list[str]) -> tuple[int, int]:
-    """Return the total size and the count of the files in `paths`, skipping any that no longer exist."""
     sizes = []
     for path in paths:
         with contextlib.suppress(OSError):
@@ -137,7 +139,7 @@ def _list_items(root: str) -> list[Item]:
             size, files = measure(list_folder(folder, ".+"))
             items.append(Item(last_used(folder), None, [folder], size, files))
     for name, hints in hint_groups.items():
-        # The stamp hints left here describe entries in other roots, and are evicted by age. The other hints are few,
+        # The remaining "stamps" hints belong to entries in other roots, and are evicted by age. Other hints are few,
         # and every cache hit needs them, so evict them last.
         used = max(map(last_used, hints)) if name.startswith("stamps") else _ALWAYS_IN_USE
         size, files = measure(hints)
@@ -146,7 +148,7 @@ def _list_items(root: str) -> list[Item]:
 
 
 def _group_hints(root: str) -> dict[str, list[str]]:
-    """Group each entry's stamp hints (cached stat results) by name prefix. Every other hint forms its own group."""
+    """Group the "stamps" hints (cached stat results of input files) by entry. Any other hint is its own group."""
     groups: dict[str, list[str]] = {}
     for path in list_folder(f"{root}/{folders.HINTS}", folders.HINT_NAME):
         name = os.path.basename(path)

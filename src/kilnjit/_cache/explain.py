@@ -14,7 +14,8 @@ from kilnjit._model.recipe import LINK_PREFIX, TEXT_FOLDER
 from kilnjit._system import file_state
 from kilnjit._system.paths import resolve
 
-# Enough keys for all option sets of one source. Thousands of generated sources may share a name: do not compare all.
+# Compare at most this many cache keys: thousands of generated sources may have the same file name. One source is rarely
+# built with more sets of options than this.
 _MAX_RELATED_KEYS = 64
 
 # A cache key is a digest of named strings, its *facts*. The facts in this table are lists, with one item per line.
@@ -46,14 +47,16 @@ _VALUES = {
 # The values of these facts would mean nothing to users, so a fixed sentence is shown instead.
 _SENTENCES = {
     "order of sources": "the list of sources changed",
-    "processor": "the processor changed, and the build is for its own instructions",
+    "processor": "the CPU changed, and this build uses CPU-specific instructions",
     "linker": "the linker changed",
-    "NVIDIA's wheels": "the installed wheels of NVIDIA changed",
+    "NVIDIA's wheels": "the installed NVIDIA wheels changed",
     "CUDA header folders": "the toolkit's header folders changed",
     "PTO": "PTO's headers were added or removed",
 }
+# With compiler="auto", kilnjit checks whether NVRTC and nvcc would compile a source differently. This fact holds the
+# version of that check, and whether nvcc is installed.
 _CHECK = "check against nvcc"
-# These facts exist only for NVRTC or only for nvcc. Do not report one that a compiler switch merely adds or removes.
+# Changing between NVRTC and nvcc adds or removes these facts. In that case, report only the change of compiler.
 _OF_ONE_CUDA_COMPILER = ("compiler", "NVIDIA's wheels", "CUDA header folders", "toolkit folder", _CHECK)
 
 
@@ -83,7 +86,7 @@ def describe_change(path: str, old_state: str, links: Mapping[str, str]) -> str:
     if old_state == file_state.ABSENT:
         return f"{real} appeared"
     if old_state.startswith(file_state.LISTING):
-        return f"the names in {real} changed"
+        return f"the list of files in {real} changed"
     if old_state.startswith(file_state.SAME_AS):
         return f"{real} is no longer the same folder as {resolve(old_state.removeprefix(file_state.SAME_AS), links)}"
     return f"{real} changed" if os.path.exists(real) else f"{real} is gone"
@@ -112,7 +115,7 @@ def _sentence(name: str, before: str, after: str) -> str:
         return f"the {name} changed" if before else f"the {name} was added"
     if name == _CHECK:
         if before and after:
-            return "nvcc was installed or removed, or kilnjit's check against it changed"
+            return "nvcc was installed or removed, or kilnjit's rules for choosing between NVRTC and nvcc changed"
         return f"compiler= changed: now {'auto' if after else 'nvrtc'} is used"
     if name in _SENTENCES:
         return _SENTENCES[name]

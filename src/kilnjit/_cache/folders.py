@@ -1,4 +1,4 @@
-"""Names the folders and files in a cache root, and lists them."""
+"""Names the subfolders and files of a cache folder, and lists them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 from kilnjit._system.hashing import digest_of
 
 ENTRIES = "entries"
-HINTS = "notes"
+HINTS = "notes"  # Holds hints: small files that only speed up look-ups.
 LOCKS = "locks"
 STAGING = "staging"  # Files are written here, and then renamed into place.
 DUMPS = "dumps"
@@ -24,7 +24,7 @@ HINT_NAME = r"(stamps-[0-9a-f]{32}|probe|fallback|device-link)-[0-9a-f]{32}"
 
 
 def stamps_prefix(entry_folder: str) -> str:
-    """Return the name prefix of the HINTS files with an entry's stat results. It does not depend on the cache root."""
+    """Return the name prefix of the hints with an entry's cached stat results. It is the same in all cache folders."""
     key_and_entry_names = entry_folder.split("/")[-2:]
     return f"stamps-{digest_of(key_and_entry_names)}"
 

@@ -54,10 +54,10 @@ def listing(settings: Settings, verify: bool = False) -> Iterator[Listed]:
 
 
 def change_since(info: entries.EntryInfo) -> str | None:
-    """Describe an input that has changed since the build, or return None. Looks where the files were at build time."""
+    """Describe an input file that has changed, or return None. Each file is checked at its build-time path."""
     source_digests = {}
     for name, fact in info.facts.items():
-        # A source's fact is named like "source _kj0/add.cu", and its value is the language and then the digest.
+        # `facts` holds the parts of the cache key. For a source, it maps "source _kj0/add.cu" to "<language> <digest>".
         if name.startswith("source "):
             path = name.removeprefix("source ")
             if path.partition("/")[0] in info.links:
@@ -70,7 +70,7 @@ def change_since(info: entries.EntryInfo) -> str | None:
 
 
 def prune(settings: Settings, max_bytes: int, max_files: int) -> eviction.Pruned:
-    """Prune only the writable root. If `max_files` is 0, also remove its empty folders and its size ledger."""
+    """Prune only the writable root. If `max_files` is 0, also remove its empty folders and the record of its size."""
     leftovers = sum(map(scratch.sweep, settings.temp_folders))
     root = Roots(settings).first or next(iter(roots_in_use(settings)), None)
     if root is None or not os.path.isdir(f"{root}/{ENTRIES}"):

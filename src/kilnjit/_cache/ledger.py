@@ -28,6 +28,5 @@ def add(root: str, size: int, files: int) -> None:
 
 
 def restart(root: str, size: int, files: int) -> None:
-    """Replace the ledger with one record of these totals."""
     with contextlib.suppress(OSError):
         scratch.write_whole(f"{root}/{HINTS}/{FILE_NAME}", RECORD.pack(size, files), f"{root}/{STAGING}")

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 from kilnjit._system import log, parallel, threads
 
-HEARTBEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0  # The holder rewrites its lock file this often. Each rewrite is a heartbeat.
 WARN_SECONDS = 3.0  # After this long without a heartbeat, a waiter warns that the holder seems stuck.
 GIVE_UP_SECONDS = 10.0  # After this long without a heartbeat, a waiter goes on without the claim.
 MAX_FILE_BYTES = 512
@@ -61,7 +61,7 @@ def claim(path: str, what: str, timeout: float | None) -> Iterator[bool]:
 def _exclude_threads(path: str, token: object, waiter: _Waiter) -> bool:
     """Register the claim within this process. Return False if the waiter gives up first."""
     while _held.setdefault(path, token) is not token:
-        # Threads write no heartbeat. Pass the time instead: it always changes, so the holder never looks stuck.
+        # Only processes are checked for being stuck. Pass the time as the heartbeat, since it always changes.
         if not waiter.sleep("another thread", time.monotonic()):
             return False
     return True
@@ -157,7 +157,7 @@ class _Waiter:
         has_timed_out = waited > self._timeout
         if (silence > WARN_SECONDS or has_timed_out) and not self._warned:
             self._warned = True
-            log.warn(f"waiting for {holder}, which holds {self._what} but seems stuck. It will be built here instead.")
+            log.warn(f"waiting for {holder}, which seems stuck building {self._what}. This process will build it.")
         if silence > GIVE_UP_SECONDS or has_timed_out:
             return False
         # The pause grows with the wait, from 5 ms to 100 ms, so that a short build is noticed soon after it ends.

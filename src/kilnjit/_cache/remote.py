@@ -1,4 +1,4 @@
-"""Reads and writes the remote tier of the cache, through fsspec.
+"""Reads and writes the remote cache at the URL in KILNJIT_REMOTE, through fsspec.
 
 Each entry is one file, `<url>/<key>/<digest of its inputs>.kj2`. The file has a line with its checksum and signature,
 then a line of JSON, then the binary and the PTX.
@@ -49,7 +49,7 @@ class Remote:
         self._read_only = settings.switch("KILNJIT_REMOTE_READONLY")
 
     def entries(self, key: Key) -> Iterator[Artifact]:
-        """Yield the key's intact entries (signed, if a secret is set). Their input files may differ from ours."""
+        """Yield the key's intact entries (signed, if a secret is set). The caller must check their input files."""
         paths = self._attempt("read", self._list, key) or []
         for path in paths[:MAX_ENTRIES]:
             data = self._attempt("read", self._download, key, path)
@@ -61,7 +61,6 @@ class Remote:
                 self._warn(f"has an entry for {key.label} that is refused: {error}")
 
     def offer(self, key: Key, artifact: Artifact) -> None:
-        """Upload an artifact, unless it is too large or the remote tier is read-only."""
         if not self._read_only and len(artifact.binary) <= MAX_BYTES // 2:
             self._attempt("write", self._upload, key, artifact)
 
@@ -99,7 +98,7 @@ class Remote:
             filesystem.mv(draft, path)
 
     def _check_private(self, *names: str) -> None:
-        """If no signing secret is set, raise if other users can write to any level of the local `<root>/<names>`."""
+        """For a file:// cache without a signing secret, raise if others can write to any level of `<url>/<names>`."""
         import fsspec
 
         url = self._url.rpartition("::")[2]  # In a chain such as simplecache::file:///x, the last part is the storage.
@@ -139,7 +138,7 @@ class Remote:
         inputs = {str(path): str(state) for path, state in dict(head["inputs"]).items()}
         has_bad_path = any("\0" in path or not path for path in inputs)
         if not re.fullmatch(r"\.[a-z]+", head["suffix"]) or has_bad_path:
-            raise ValueError("it has a name that no entry can have")
+            raise ValueError("it has an invalid file suffix or input path")
         binary = payload[: head["size"]]
         ptx = payload[head["size"] :]
         return Artifact(binary, head["suffix"], report_format.from_json(head["report"]), inputs, key.links, ptx or None)
@@ -168,7 +167,7 @@ class Remote:
             # Import the filesystem's module first, so that the import does not count against the time limit.
             fsspec.get_filesystem_class(fsspec.utils.get_protocol(self._url))
         except (ImportError, ValueError) as error:
-            advice = "It needs pip install 'kilnjit[remote]', and s3fs or gcsfs for a bucket"
+            advice = "Run pip install 'kilnjit[remote]'. For a bucket, also install s3fs or gcsfs"
             outcome.append(ImportError(f"{error}. {advice}"))
         else:
             thread = threads.start(run, "remote")
@@ -180,7 +179,7 @@ class Remote:
             return result
         _given_up.add((self._url, "read" if isinstance(result, TimeoutError) else access))
         verb = "read" if access == "read" else "written"
-        self._warn(f"cannot be {verb}, so this process goes on without that: {result}")
+        self._warn(f"cannot be {verb}, so this process stops trying: {result}")
         return None
 
     def _warn(self, text: str) -> None:
@@ -201,5 +200,5 @@ class Remote:
 
 
 def _modification_time(file: dict[str, Any]) -> str:
-    """Return the modification time as sortable text. S3, Google Cloud Storage and local files use different keys."""
+    """Return the modification time as sortable text. S3, Google Cloud Storage and local files name it differently."""
     return str(file.get("LastModified") or file.get("updated") or file.get("mtime"))

@@ -76,7 +76,7 @@ class Roots:
 
 
 def _why_public(root: str) -> str:
-    """Say which of the root and its main subfolders is world-writable. Return "" if none is."""
+    """Return a message if any user could have written to the root or its main subfolders, and otherwise ""."""
     if problem := trust.why_public(root, may_be_sticky=True):
         return problem
     problems = (trust.why_public(f"{root}/{name}") for name in (ENTRIES, HINTS, STAGING))
@@ -85,7 +85,7 @@ def _why_public(root: str) -> str:
 
 def _may_be_read(root: str) -> bool:
     if problem := _why_public(root):
-        log.warn_once(("root", root), f"the cache {root} is not read, since {problem}.")
+        log.warn_once(("root", root), f"the cache {root} is ignored, since {problem}.")
     return not problem
 
 

@@ -32,7 +32,7 @@ def file_with_content(settings: Settings, label: str, name: str, data: bytes) ->
 
 
 def store(settings: Settings, kind: str, label: str, identity: str, name: str, data: bytes) -> str | None:
-    """Store the data as `<root>/<kind>/<label>-<identity>/<name>`. Return that path, or None if writing fails."""
+    """Write `<kind>/<label>-<identity>/<name>` in the cache folder. Return the full path, or None on failure."""
     if not (root := Roots(settings).written()):
         return None
     path = f"{root}/{kind}/{label}-{identity}/{name}"

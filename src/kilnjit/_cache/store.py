@@ -1,6 +1,7 @@
 """Finds, locks and writes cache entries, which are at `<root>/entries/<source name>/<key>/<digest of inputs>/`.
 
-A *hint* is a small cache file that only saves time. A *stamp* is a file's stat result, kept to avoid rehashing.
+A *root* is a cache folder. A *hint* is a small cache file that only saves time. A *stamp* is a file's stat result, kept
+to avoid rehashing. *Links* map the symlink names in stored paths, such as `_kj0`, to the user's folders.
 """
 
 import contextlib
@@ -32,9 +33,9 @@ _damage_by_key: dict[str, str] = {}
 
 class Key(NamedTuple):
     label: str
-    source_folder: str  # Groups the keys of one source, for people and for `kilnjit cache why`.
+    source_folder: str  # Named after the source file, so that people and `kilnjit cache why` can find its keys.
     name: str  # "<digest of build kind, entry points and file names>-<digest of `facts`>".
-    facts: dict[str, str]
+    facts: dict[str, str]  # Named strings for everything that affects the build, such as the flags and the compiler.
     links: dict[str, str]
 
 
@@ -176,7 +177,7 @@ class Store:
         return artifact
 
     def _write_entry(self, root: str, key: Key, artifact: Artifact, info: entries.EntryInfo, attachment: str) -> str:
-        """Write the entry as a draft, rename it into place, and return its folder."""
+        """Write the entry in a temporary folder, rename that into place, and return the final path."""
         from kilnjit._cache import ledger
         from kilnjit._system import scratch
 
@@ -192,7 +193,7 @@ class Store:
                     if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                         raise
                     if not _is_unusable(folder):
-                        break  # Another process stored the entry first. Keep using our in-memory copy.
+                        break  # Another process stored the entry first, so ours is not needed.
                 else:
                     ledger.add(root, size, files)
                     break

@@ -1,4 +1,4 @@
-"""Converts the Python values that the call core cannot read: names of enumerators, paths, handles and containers."""
+"""Converts Python values that kilnjit's C++ argument packer cannot read: enum names, paths, handles and containers."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ from kilnjit._model.layout import Layout, Layouts
 from kilnjit._model.signature import Type
 from kilnjit.errors import UnfitError, suggestion
 
-# Built-in integer types. A match cannot be an enum, so there is no need to ask the compiler for its enumerators.
+# Matches built-in integer types. These cannot be enums, so there is no need to ask the compiler for enumerators.
 _PLAIN_INTEGER = r"((const|unsigned|signed|char|short|int|long|bool|_Bool|size_t|u?int\d+_t) ?)+"
 _ARRAY_OF_TEXTS = r"(const )+char\* ?(const)?(\*|\[\])"  # Matches "const char**" and "const char* const[]".
 _MAX_LISTED_NAMES = 12
 
 
 def converter(type: Type, entry_kind: EntryKind, layouts: Layouts, complete: Complete, place: object) -> Convert:
-    """Return a parameter's `ParameterPlan.convert`. `complete` adds conversions to the plans of container elements.
+    """Return a parameter's `ParameterPlan.convert`. `complete` sets up conversions for a container's elements.
 
-    `place` is a key for the parameter, shared by all Function objects that wrap the same loaded code. It may be None.
+    `place`, if not None, identifies the parameter in the loaded code. Callbacks passed to it are kept alive per place.
     """
     if type.kind == "integer":
         if re.fullmatch(_PLAIN_INTEGER, type.text):

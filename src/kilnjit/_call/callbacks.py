@@ -50,7 +50,7 @@ _HOLDS_ADDRESS = ("pointer", "stream")
 
 
 class Address(int):
-    """The address of a callback. It holds a strong reference that keeps the Python function alive."""
+    """The address of a callback. This object keeps the Python function alive."""
 
     function: Callback
 
@@ -78,7 +78,7 @@ class CallbackParameter:
 
 
 def parameter_at(place: object, layout: Layout, entry_kind: EntryKind) -> CallbackParameter:
-    """Return the object for the parameter or field `place`. It is never freed, as C++ may still hold its callbacks."""
+    """Return the CallbackParameter for the key `place`. It is never freed, as C++ may still hold its callbacks."""
     key = (place, layout.members, entry_kind)
     return _parameters.get(key) or _parameters.setdefault(key, CallbackParameter(layout, entry_kind))
 
@@ -107,7 +107,7 @@ class _CallbackType:
         _core.record_calls()
 
     def _make_stubs(self) -> stubs.Stubs | None:
-        """Return machine-code stubs, one for each callback, or None if the function type has no spare register.
+        """Return machine-code stubs, one per callback, or None if the parameters use up all argument registers.
 
         A stub puts its own address in an unused argument register, so that `_call` knows which callback was called.
         """
@@ -165,7 +165,7 @@ class _CallbackType:
             self._addresses.pop(identity, None)
 
     def _call(self, *arguments: Any, address: Any = None) -> Any:
-        """Call the Python function. After a callback raises, later ones return 0 until the host function returns."""
+        """Call the Python function. Once a callback raises, all callbacks return 0 until the C++ call returns."""
         address = address.value if address else arguments[-1]
         if type(address) is float:  # The stub has put the address's bits in a float register.
             (address,) = struct.unpack("Q", struct.pack("d", address))
@@ -189,13 +189,13 @@ class _CallbackType:
         if function is None:
             raise LaunchError(
                 f"C++ has called a callback of the type {self._text} that Python has dropped. kilnjit keeps only the "
-                f"last {KEPT_BY_PARAMETER} functions that a parameter was given. Keep a reference to the function for "
+                f"last {KEPT_BY_PARAMETER} functions passed to each parameter. Keep a reference to the function for "
                 "as long as C++ may call it."
             )
         return function
 
     def _checked(self, function: Callback, returned: Any) -> Any:
-        """Check the result like an argument, because ctypes would silently truncate an integer that is too large."""
+        """Validate the callback's result, because ctypes would silently truncate an integer that is too large."""
         if self._packer is None:
             return None
         is_address = self._result.kind in _HOLDS_ADDRESS

@@ -23,11 +23,11 @@ _THE_OBJECT = b"\1"
 
 
 class Encoded(bytes):
-    """An encoding that points into arrays, or contains copies of them."""
+    """An encoded argument that points into the caller's arrays, or contains copies of their elements."""
 
-    kept: list[_core.Step]  # Bound calls that keep the pointed-to memory alive.
+    kept: list[_core.Step]  # Objects that keep the pointed-to memory alive.
     arrays: list[tuple[object, bool]]  # (array, whether C++ may write to it) for each array that is pointed to.
-    copies: list[tuple[object, int, int]]  # (array, offset, size) of each copy. A bound call recopies before each run.
+    copies: list[tuple[object, int, int]]  # (array, offset, size). A call made by `bind` recopies these on each run.
 
 
 class _Draft:
@@ -128,7 +128,7 @@ class Encoder:
 
 
 def pack_numbers(element: Type, values: Sequence[Any]) -> bytes:
-    """Pack a list of numbers, and check each like an argument."""
+    """Pack a list of numbers, with the same type and range checks as for a scalar argument."""
     vector = Type("encoded", "", "vector", 0, 1, elements=(element,))
     return Encoder(vector, lambda plan: plan).encode(values)[len(_ENCODED) + COUNT_SIZE :]
 

@@ -1,6 +1,6 @@
-"""Adds to a plan the conversions between Python's values and those that the call core reads.
+"""Adds value conversions to a Plan, which tells the call core (kilnjit's C++) how to pack a function's arguments.
 
-Every plan needs this module, so it imports the modules that convert values lazily, to keep start-up fast.
+This module is always loaded. To keep start-up fast, it imports the converters only when they are needed.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ def _result_wrapper(plan: Plan, layouts: Layouts) -> Convert | None:
 
 
 def _refinable(plan: Plan, layouts: Layouts, described: frozenset[int]) -> Plan:
-    """Set `plan.refine`, which adds a struct argument's fields on demand. `described` arguments already have theirs."""
+    """Set `plan.refine`, which plans a struct argument's fields on demand. `described` has those already planned."""
     return plan._replace(refine=functools.partial(_refine, plan, layouts, described))
 
 

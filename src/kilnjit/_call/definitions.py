@@ -22,13 +22,13 @@ _NUMBER = r"bool|char|short|int|long|float|double|void|unsigned"
 
 
 def check_handle(handle: type[handles.Handle], wanted: Type, layouts: Layouts) -> None:
-    """Raise UnfitError if the two libraries define the handle's struct differently. Call `handles.check` first."""
+    """Raise UnfitError if the libraries define a returned pointer's struct differently. Call `handles.check` first."""
     given, theirs = handle._type, handle._layouts
     if wanted.dtype == "void":
         return
     difference = ""
     if given.size and wanted.size and given.size != wanted.size:
-        difference = f"This one has {wanted.size} bytes, and that one has {given.size}."
+        difference = f"The expected type has {wanted.size} bytes, but the given type has {given.size}."
     elif wanted.dtype in ("struct", "object") and theirs and layouts.library is not theirs.library:
         difference = _deep_difference(layouts, wanted, theirs, given)
     if difference:
@@ -55,7 +55,7 @@ def _deep_difference(layouts: Layouts, wanted: Type, theirs: Layouts, given: Typ
         with contextlib.suppress(*UNKNOWN):
             own, other = layouts.of(own_type), theirs.of(other_type)
             if found := difference(own, other):
-                return found if own_type is wanted else f"It leads to {handles.pointee_of(own_type)}. {found}"
+                return found if own_type is wanted else f"Both use {handles.pointee_of(own_type)}. {found}"
             reached_there = dict(_reached(other))
             for path, pointer in _reached(own):
                 if path in reached_there and handles.pointee_of(pointer) not in seen:
@@ -79,7 +79,7 @@ def _reached(layout: Layout) -> Iterator[tuple[str, Type]]:
 def _first_difference(own: Iterator[str], other: Iterator[str]) -> str:
     for one, another in itertools.zip_longest(own, other, fillvalue="nothing"):
         if one != another:
-            return f"Where this one has {one}, that one has {another}."
+            return f"Where the expected type has {one}, the given type has {another}."
     return ""
 
 

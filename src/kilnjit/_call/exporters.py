@@ -1,4 +1,4 @@
-"""Answers the call core's questions about Python objects, such as arrays and streams.
+"""Helps the call core, the C++ that packs a call's arguments, to read Python objects such as arrays and streams.
 
 The core has several ways to read an object. Each has a label, such as "torch" or "dlpack", called an *exporter*. The
 core calls `classify` once per Python type to get its label. It calls `describe` for each object labelled "unusual".
@@ -149,7 +149,7 @@ def jax_export_function() -> Callable[[object], object] | None:
     on_one_device = sys.modules["jax"].sharding.SingleDeviceSharding
 
     def export_array(array: Any) -> object:
-        # Export the shard. A capsule of the array itself would become invalid when the array is deleted.
+        # Export the only shard. A DLPack capsule of the array itself would become invalid when the array is deleted.
         return export(array.addressable_data(0)) if type(array.sharding) is on_one_device else None
 
     return export_array
@@ -159,7 +159,7 @@ def torch_started_getter() -> Callable[[], object] | None:
     """Return None while torch is being imported. Otherwise return a function that says if torch has started CUDA."""
     cuda = sys.modules["torch.cuda"]
     is_initialized: Callable[[], object] | None = getattr(cuda, "is_initialized", None)
-    # Reading torch's private `_initialized` flag is faster than a Python call. Trust it only if `is_initialized` does.
+    # Reading torch's private `_initialized` flag is faster than a Python call. Use it only if `is_initialized` does.
     code = getattr(is_initialized, "__code__", None)
     if "_initialized" in getattr(code, "co_names", ()):
         return functools.partial(getattr, cuda, "_initialized")
@@ -235,7 +235,7 @@ def _current_torch_stream(device: int) -> object:
 
 def _describe_torch_tensor(tensor: Any) -> ArrayDescription:
     if _is_wrapper(type(tensor)):
-        raise TypeError(f"a {type(tensor).__name__} stands for other tensors. Pass the plain tensor that it wraps")
+        raise TypeError(f"a {type(tensor).__name__} holds no data itself. Pass the plain tensor that it wraps")
     if tensor.is_conj() or tensor.is_neg():
         raise TypeError("it is lazily conjugated or negated. Pass x.resolve_conj().resolve_neg()")
     if tensor.is_quantized or tensor.is_nested or tensor.is_meta or str(tensor.layout) != "torch.strided":

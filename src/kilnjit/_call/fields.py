@@ -1,4 +1,4 @@
-"""Extends a plan with the fields of its structs, so that the call core can pack a struct from a dict or a tuple."""
+"""Adds struct fields to a function's argument-packing Plan, so that a struct can be passed as a dict or a tuple."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def _root(plan: Plan, index: int, layouts: Layouts) -> _PlannedField:
     layout = layouts.of(type)
     _check_describable(layout)
     if _count(layout) > MAX_FIELDS:
-        raise UnfitError(f"it has more than {MAX_FIELDS:,} of them.")
+        raise UnfitError(f"it has more than {MAX_FIELDS:,} fields.")
     label = plan.signature.label(index)
     members = _Planner(layout, index, plan.entry_kind, layouts).members(layout, label, 0, takes_initial=True)
     parameter = plan.parameters[index]._replace(element_size=layout.size, convert=_struct_converter(layout))
@@ -131,7 +131,7 @@ class _Planner:
     def members(self, layout: Layout, label: str, start: int, takes_initial: bool) -> list[_PlannedField]:
         """Plan the members of a struct or array that begins at byte `start` of the argument.
 
-        `takes_initial` is false if an enclosing field has an initialiser, which overrides the members' initialisers.
+        `takes_initial` says if members' own initialisers apply. They do not if an enclosing field has an initialiser.
         """
         planned = []
         shared = layout.union_members()
@@ -225,7 +225,7 @@ def _convert_array(layout: Layout, value: Any) -> Any:
 
 @functools.cache
 def _packed_class(size: int) -> type[ctypes.Structure]:
-    """Return a ctypes structure to wrap already checked bytes in, so that the call core accepts them as a "record"."""
+    """Return a ctypes structure that wraps already checked bytes, so that the C++ packer accepts them as a struct."""
     return type("Packed", (ctypes.Structure,), {"_fields_": [("bytes", ctypes.c_char * size)]})
 
 

@@ -124,7 +124,7 @@ def of_ctypes(type: Any, path: str = "", offset: int = 0) -> Iterator[Leaf]:
 
 
 def ctypes_element(type: Any) -> tuple[Any, int]:
-    """Return the element of a ctypes array of any rank, and the number of elements."""
+    """Return the element type and element count of a ctypes array of any rank."""
     length = 1
     while issubclass(type, ctypes.Array):
         length *= type._length_

@@ -1,4 +1,4 @@
-"""Helpers that the call core uses to allocate an operator's outputs and to work with autograd."""
+"""Helpers that kilnjit's C++ calls to allocate the outputs of a `kilnjit.op` operator, and to work with autograd."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def empty(like: Any, shape: tuple[int, ...], dtype: str | None) -> Any:
             return cupy.empty(shape, numpy_dtype(dtype) if dtype else like.dtype)
     if not hasattr(like, "__array_namespace__"):
         raise ArgumentError(
-            f"kilnjit cannot make an array like {show(like)}. Pass the outputs by name, and pass contiguous arrays."
+            f"kilnjit cannot allocate an array like {show(like)}. Pass outputs by keyword, and use contiguous arrays."
         )
     namespace = like.__array_namespace__()
     return namespace.empty(shape, dtype=getattr(namespace, dtype) if dtype else like.dtype, device=like.device)
@@ -35,7 +35,6 @@ def assign_to_cupy_array(array: Any, value: object) -> None:
 
 
 def numpy_table() -> object:
-    """Return the capsule with NumPy's C functions."""
     module = sys.modules.get("numpy._core._multiarray_umath") or sys.modules["numpy.core._multiarray_umath"]
     return module._ARRAY_API
 
@@ -72,7 +71,7 @@ def has_tangent(tensor: Any) -> bool:
 
 
 def note_write(value: Any) -> None:
-    """Tell autograd that a value has been written, if it is a tensor."""
+    """If `value` is a tensor, tell autograd that it was modified in place."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor) and not value.is_inference():
         torch.autograd.graph.increment_version(value)

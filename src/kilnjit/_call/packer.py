@@ -1,4 +1,4 @@
-"""Lets Python code check and pack a single value with the call core's rules for arguments."""
+"""Lets Python code check and pack a single value, using the C++ code that checks and packs a call's arguments."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from kilnjit._call.plan import Plan, make_plan
 from kilnjit._model.signature import Signature, Type
 from kilnjit.errors import ArgumentError, UnfitError
 
-Complete = Callable[[Plan], Plan]  # Adds the conversions to a plan.
+Complete = Callable[[Plan], Plan]  # Adds value converters, such as from enum names to numbers, to a packing plan.
 
 _VOID = Type("none", "void", "void", 0, 1)
 

@@ -1,4 +1,4 @@
-"""Turns a signature into a Plan, which tells the call core how to check and pack a call's arguments.
+"""Turns a signature into a Plan, which tells the call core (kilnjit's C++) how to check and pack the arguments.
 
 native/python/plan.cpp reads the fields of Plan and ParameterPlan by name.
 """
@@ -23,7 +23,7 @@ LAUNCH_KEYWORDS = ("grid", "block", "smem", "cluster", "cooperative", "pdl")  # 
 
 # A pointer with one of these dtypes does not constrain the dtype of the array that is passed.
 _UNTYPED = ("void", "byte", "char", "struct")
-# A parameter takes arrays of its own dtype, unless it is listed here.
+# A parameter accepts arrays of its own dtype. For the dtypes listed here, it accepts the listed dtypes instead.
 _ACCEPTED = {
     **dict.fromkeys(_UNTYPED, ("any",)),
     "address": ("address", "int64", "uint64"),
@@ -33,7 +33,7 @@ _ACCEPTED = {
 }
 # The user's `dtypes=` option may replace these dtypes with a more specific one.
 _NARROWABLE = (*_UNTYPED, "object", "library_class", "uint16")
-# Group 1 is "" for DLTensor, and "Managed" for DLManagedTensor(Versioned). A callee may keep a managed one for later.
+# Group 1 is "" for DLTensor, and "Managed" for DLManagedTensor(Versioned). A callee may retain a managed tensor.
 _DLPACK_TYPE = r"(?:(?:const|struct) )*DL(|Managed)Tensor(?:Versioned)?(?: const)? ?(?:[*&][\w ]*)?"
 _DLTENSOR_SIZE = 48
 
@@ -98,11 +98,11 @@ class Plan(NamedTuple):
     # Fields of the struct arguments that accept a dict or tuple. Fields that can hold an array or stream come first.
     fields: tuple[ParameterPlan, ...] = ()
     wrap_result: Convert | None = None  # Applied to every result except None.
-    # Called with the index and value of a refused argument. Returns a new plan to retry with, or None to give up. Like
+    # Called with the index and value of a rejected argument. Returns a new plan to retry with, or None to give up. Like
     # `_core.Callable._prepare`, it may instead return an object that chooses among overloads.
     refine: Callable[[int, Any], "Plan | None"] | None = None
     # A host function's binary has its own copy of the `__device__` variables. This object keeps that copy equal to
-    # the one that the library's kernels use. See _variables/library_state.py.
+    # the copy that the library's kernels use. See _variables/library_state.py.
     mirror: Any = None
 
 

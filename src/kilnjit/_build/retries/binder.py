@@ -45,7 +45,7 @@ class Binder(Generic[T]):
         result, elf = self._compile_with(head, requests, guessed)
         unnamed = symbols.without_names(elf, self._source, len(requests)) if elf else set()
         known = self._suggestions(requests, _search_of(self._user_code(), self._nearest), unnamed)
-        # A suggestion from the preprocessor's output is not a guess, so keep it.
+        # A suggestion from the preprocessor's output does not depend on the guessed headers, so keep it.
         known = [old if old and old[0].is_preprocessed else new for old, new in zip(guessed, known, strict=True)]
         tests = functools.partial(confirmation.bindings, self._source, requests, failed=())
         if tests(known) == tests(guessed):
@@ -64,7 +64,7 @@ class Binder(Generic[T]):
     def _suggestions(
         self, requests: Sequence[Binding], search: Search, needs_preprocessing: set[int]
     ) -> list[list[Suggestion]]:
-        """Return each request's suggestions. If those from `search` are missing or partial, scan preprocessed text."""
+        """Return each request's suggestions. If `search` finds none or only parts, scan the preprocessed text."""
         chosen: list[list[Suggestion]] = []
         for number, request in enumerate(requests):
             if request.problem or glue.is_for_pybind(request, self._recipe):

@@ -1,6 +1,6 @@
 """Reads a kernel's parameter names from debug information, when a macro hides the declaration from the source scan.
 
-With other compilers, kilnjit scans the preprocessed text instead. NVRTC cannot output that, so it needs a debug build.
+Only NVRTC needs this, because it cannot output preprocessed text. With other compilers, kilnjit scans that text.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ def added_to(
     entries: Sequence[EntryPoint], workspace: Workspace, compile: Callable[[str, str], bytes]
 ) -> list[EntryPoint]:
     unnamed = [entry for entry in entries if _lacks_names(entry)]
-    # Skip templates that may come from a header library: a debug build cannot precompile the library, so it is slow.
+    # Skip templates that may come from a header library. Their debug build is slow, as it has no precompiled header.
     is_library_variant = any("<" in entry.name for entry in unnamed) and bool(workspace.user_code().headers)
     if not unnamed or is_library_variant:
         return list(entries)

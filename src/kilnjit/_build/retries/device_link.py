@@ -49,7 +49,7 @@ def obtain_either(
 
 
 def _may_be_stored(linked: Recipe, must_link: bool, settings: Settings) -> bool:
-    """Say whether to look up `linked`. The look-up probes nvcc, which takes longer than building a small kernel."""
+    """Say whether a cache look-up of `linked` is worthwhile. It queries nvcc, which is slower than a small build."""
     if must_link or len(linked.sources) > 1 or linked.link_flags or settings.compile_policy != "allow":
         return True
     has_needed_link = next(hints.read(Roots(settings), _hint_name(linked)), None) is not None
@@ -57,5 +57,5 @@ def _may_be_stored(linked: Recipe, must_link: bool, settings: Settings) -> bool:
 
 
 def _hint_name(linked: Recipe) -> str:
-    """Name the cache file that marks these sources as needing a link. All builds of the same text share it."""
+    """Name the cache file that marks these sources as needing a link. The name depends only on the source text."""
     return f"device-link-{digest(b''.join(source.text for source in linked.sources))}"

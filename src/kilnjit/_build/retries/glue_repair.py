@@ -1,4 +1,4 @@
-"""Compiles a source with its glue (the generated bindings), and repairs the glue if our scan misread the source."""
+"""Compiles a source with its glue (generated bindings), and repairs the glue if the token scan misread the code."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def _headers_with_state(recipe: Recipe) -> Iterator[bytes]:
 def _with_c_declarations(
     requests: Sequence[Binding], source: Source, path: str, preprocess: Preprocess | None
 ) -> list[Binding]:
-    """C's glue needs each function's declaration. If one is missing or holds a directive, scan preprocessed text."""
+    """For C, attach each function's declaration. If any is missing or contains an #if, scan the preprocessed text."""
     are_clear = all(request.hint and not request.hint.has_directive for request in requests)
     if source.lang != "c" or preprocess is None or are_clear:
         return list(requests)

@@ -20,7 +20,7 @@ _SEPARABLE_FLAGS = ("-ffunction-sections", "-fdata-sections", "-fvisibility=hidd
 def load_less(
     missing: MissingSymbolError, whole: Recipe, of_one: Callable[[], Recipe] | None, load: Callable[[Recipe], T]
 ) -> T:
-    """Rebuild `whole` without unreachable code, and load it. Failing that, try the one-function recipe `of_one()`."""
+    """Rebuild and load `whole` without unreachable code. If that fails, try `of_one()`, which binds one function."""
     try:
         return _load_reachable(missing, whole, load)
     except MissingSymbolError as still_missing:
@@ -33,5 +33,5 @@ def _load_reachable(missing: MissingSymbolError, recipe: Recipe, load: Callable[
     host_flags = (*recipe.host_flags, *_SEPARABLE_FLAGS)
     try:
         return load(recipe._replace(host_flags=host_flags, link_flags=(*recipe.link_flags, DROP_UNREACHABLE)))
-    except NotPrebuiltError:  # The original error about the undefined symbol is more useful.
+    except NotPrebuiltError:  # Rebuilding is forbidden. Report the undefined symbol, which is the real problem.
         raise missing from None

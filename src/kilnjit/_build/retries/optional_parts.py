@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def compile_until_none_fails(compile_without: Callable[[Set[str]], T]) -> T:
-    """Compile repeatedly, omitting the parts that have failed. `compile_without` takes the tags of those parts."""
+    """Compile repeatedly, omitting the parts that have failed. `compile_without` takes the tags (ids) to omit."""
     failed: set[str] = set()
     while True:
         try:

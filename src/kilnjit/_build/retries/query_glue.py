@@ -50,8 +50,8 @@ def compile_query(
     def probe(compile: CompileUnit[T], failed: Set[str]) -> tuple[T, Elf | None]:
         return compile(head, question + stored_layout + initializers.probes(layout, failed))
 
-    # Recompile with probes for the fields' initialisers. Try C++20 first, as earlier standards forbid uninitialised
-    # fields in constant expressions. Fall back to the user's standard, as the source may not be valid C++20.
+    # Recompile with constant expressions that reveal which fields have initialisers. Try C++20 first, as earlier
+    # standards forbid uninitialised fields there. Fall back to the user's standard: the source may not be valid C++20.
     for attempt in filter(None, (as_cpp20, compile)):
         probed = None
         with ignoring_errors():
@@ -78,7 +78,7 @@ def _with_tags_if_hidden(ask: Callable[[str], T], subject: str, workspace: Works
 
 
 def _tagged_spellings(subject: str, user_code: UserCode) -> Iterator[str]:
-    """Yield `subject` with the tags found in the user's files, and then with `struct`, `union` and `enum` in turn."""
+    """Yield `subject` with the keywords that the user's files use for it, then with `struct`, `union` and `enum`."""
     words = set(re.findall(_QUALIFIED_NAME, subject))
     texts = [code_of(text) for text in user_code.read() if any(word.encode() in text for word in words)]
     tags = {name: tag for text in texts for tag, name in re.findall(_TAGGED_NAME, text) if name in words}

@@ -1,4 +1,7 @@
-"""Retries one stage of a compile. The toolchain raises a Setback, and `_adjust` decides what to change next."""
+"""Retries one stage of a compile. The toolchain raises a Setback, and `_adjust` decides what to change next.
+
+*Pruning* removes unused code to speed up a compile. A *worker* is a compiler process that serves many compiles.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +68,7 @@ def _adjust(adjustments: Adjustments, setbacks: Sequence[Setback], label: str) -
             adjustments.shared_statics = setback.details
         case Reason.LIBRARIES_IN_WHEELS:
             adjustments.wheel_libraries += tuple(setback.details)
-        case Reason.NAMES_WERE_PRUNED:  # Each retry restores the pruned names, so an error that repeats is real.
+        case Reason.NAMES_WERE_PRUNED:  # A retry restores those declarations, so a repeated error is not from pruning.
             messages = [diagnostics.errors(each.error.log)[0].message for each in setbacks if each.error]
             if messages[-1] in messages[-2:-1]:
                 return setback.error

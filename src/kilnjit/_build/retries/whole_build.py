@@ -1,4 +1,4 @@
-"""Compiles a recipe. If needed, restarts with the fallback compiler, with less pruning, or with rebuilt objects."""
+"""Runs one build. If needed, restarts it with the fallback compiler (nvcc for NVRTC), less pruning, or new objects."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Build:
         return self._retry_with_fallback(refusal)
 
     def _compile(self, compilation: Compilation, settings: Settings) -> None:
-        """Compile. If pruning the headers fails, retry with all function bodies kept, and then without pruning."""
+        """Compile. If pruning unused header code fails, retry with all function bodies, then without pruning."""
         try:
             return compilation.run(settings, self._consistent_objects(settings))
         except FullBuildNeeded as problem:
@@ -63,7 +63,7 @@ class Build:
         self._compile(compilation, settings)
 
     def _consistent_objects(self, settings: Settings) -> list[Artifact]:
-        """Obtain the object of each source, in parallel. Try again if they saw different versions of a header."""
+        """Obtain each source's object file, in parallel. Retry if the compiles saw different versions of a header."""
         parts = self._recipe.parts()
         if not parts:
             return []
@@ -103,7 +103,7 @@ class Build:
         except CompileError as error:
             if reason != OTHER_LIBRARY or not _blames_users_code(error, self._recipe):
                 raise
-        # The fallback rejects the source, which needs the first compiler's standard library. Use the first compiler.
+        # The fallback rejects the source. Go back to the first compiler, whose standard library the source needs.
         alone = self._keyed._replace(toolchain=self._keyed.toolchain._replace(fallback=""))
         compilation = Compilation([alone], self._store)
         compilation.run(self._store.settings)
