@@ -6,5 +6,5 @@ from typing import NamedTuple
 
 class Check(NamedTuple):
     name: str
-    run: Callable[[], str]  # Returns a description of the finding, or raises an Error.
+    run: Callable[[], str]  # Describes what was found, such as a compiler's version, or raises a kilnjit Error.
     required: bool  # If true, a failure is an error. Otherwise the item is only reported as missing.

@@ -16,7 +16,7 @@ class _HeaderLibrary(NamedTuple):
     variables: tuple[str, ...]  # Each of these environment variables may name the library's root folder.
     package: str  # The name to pass to `pip install`.
     wheel_root: str  # The root folder of a pip installation, relative to site-packages.
-    header: str  # A folder is the library's root only if this file exists below it.
+    header: str  # A path, relative to the library's root folder, that must exist there.
     include_dirs: tuple[str, ...]
 
 

@@ -48,7 +48,7 @@ class Observation:
     listed: set[str] = field(default_factory=set)  # The folders whose entries were listed.
     found: set[str] = field(default_factory=set)  # The paths that were only tested for existence, and existed.
     missing: set[str] = field(default_factory=set)  # The paths that were looked for, and did not exist.
-    own_reads: set[str] = field(default_factory=set)  # The workspace's own files that were read, by name.
+    own_reads: set[str] = field(default_factory=set)  # The names of the files read in the build folder itself.
     blind_spot: str = ""  # Why the observer may have missed some reads. Empty if it missed none.
 
     def add(self, other: Observation) -> None:
@@ -77,7 +77,7 @@ class Observation:
 
 @dataclass
 class _ProgramEvents:
-    """One program's events. If it opened nothing in the build folder, it is taken for a wrapper or compiler driver."""
+    """One program's events. A program that opens nothing in the build folder counts as a wrapper or a driver."""
 
     paths: dict[str, set[str]] = field(default_factory=lambda: collections.defaultdict(set))  # By event.
     uses_workspace: bool = False
@@ -100,7 +100,7 @@ class Observer:
         return {
             "LD_PRELOAD": f"{settings.get('LD_PRELOAD')} {_preloadable_path()}".strip(),
             "KILNJIT_OBSERVER_LOG": self._log,
-            # Bypass ccache and sccache. A hit would hide the compiler's reads, and their keys omit some of its inputs.
+            # Bypass ccache and sccache. A hit in them would hide the compiler's reads, and their keys omit some inputs.
             "CCACHE_DISABLE": "1",
             "SCCACHE_RECACHE": "1",
         }
@@ -108,7 +108,7 @@ class Observer:
     def take(self, link_names: Set[str], by_link: Callable[[str], str], searched: Set[str]) -> Observation:
         """Parse the log into an Observation, and empty the log.
 
-        `link_names` are the workspace's symbolic links. `by_link` maps an absolute path to the name to record.
+        `link_names` are the symlinks in the build folder. `by_link` maps an absolute path to the name to record.
         `searched` holds the PATH folders that are searched only for programs. Look-ups in them are not recorded.
         """
         try:
@@ -120,7 +120,7 @@ class Observer:
         programs, created, unobserved_program = self._parse(records)
         observation = Observation()
         if unobserved_program:
-            observation.blind_spot = f"{unobserved_program} is static, or runs without LD_PRELOAD"
+            observation.blind_spot = f"{unobserved_program} is statically linked, or runs without LD_PRELOAD"
 
         def inputs_among(paths: Iterable[str]) -> Iterator[str]:
             """Yield the recorded name of each path that counts as an input."""
@@ -242,7 +242,6 @@ def _folder_of(path: str) -> str:
 
 
 def _outside(folders: Set[str], paths: Set[str]) -> set[str]:
-    """Return the paths that are not directly in one of these folders."""
     return {path for path in paths if _folder_of(path) not in folders}
 
 
@@ -262,7 +261,7 @@ def _preloadable_path() -> str:
 
 
 def first_unseen(expected: Iterable[str], observation: Observation, links: Mapping[str, str]) -> str | None:
-    """Return the first existing file in `expected` that was not seen to be read, even through another path."""
+    """Return the first existing file in `expected` for which no read was logged, under this path or any other."""
     others = [path for path in expected if path not in observation.read]
     if not others:
         return None

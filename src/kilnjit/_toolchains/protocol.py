@@ -64,21 +64,21 @@ class Backend(Protocol[Tools]):
         return target
 
     def covers_target(self, built_for: Sequence[str], wanted: str) -> bool:
-        """Say whether a bundled binary, built for the targets in `built_for`, can be used for the target `wanted`."""
+        """Say whether a prebuilt binary, built for the targets in `built_for`, can be used for the target `wanted`."""
         return wanted in built_for
 
     def distance_to_device(self, built_for: Sequence[str], device_target: str) -> int | None:
-        """Return how much older than the device the newest target that runs on it is. Return None if none runs."""
+        """Return the device's architecture number minus that of the newest runnable target. None if no target runs."""
         return 0 if device_target in built_for else None
 
     def common_devices(self) -> list[str]:
-        """Return the targets of the devices that a report on a bundle should mention."""
+        """Return the targets of the devices that a report on a bundle of prebuilt binaries should mention."""
         return []
 
     # Building.
 
     def expand_options(self, options: Options, settings: Settings) -> Options:
-        """Return the options, with switches such as `cutlass=` expanded into flags and include folders."""
+        """Return the options, with shorthands such as `cutlass=` expanded into flags and include folders."""
         if not (options.cutlass or options.nccl):
             return options
         from kilnjit._toolchains import header_libraries
@@ -103,7 +103,7 @@ class Backend(Protocol[Tools]):
         return list(self._module("compiler").command(recipe, toolchain, output))
 
     def can_batch(self, recipe: Recipe) -> bool:
-        """Say whether this template variant can be compiled together with other variants of the same source."""
+        """Say whether this template instantiation can be compiled together with others from the same source."""
         return True
 
     def for_query(self, recipe: Recipe, with_types: bool) -> Recipe:
@@ -123,7 +123,7 @@ class Backend(Protocol[Tools]):
         return None
 
     def read_answer(self, query: Query, output: Output, workspace: Workspace) -> Output:
-        """Extract a query's answer from the compiled binary, and return an Output that holds the answer instead."""
+        """Read a query's answer (a type's layout or a constant) from the binary. Return an Output with that answer."""
         from kilnjit._cpp import answers
 
         answer = answers.read(query, output.binary, workspace.recipe.is_device_code, workspace.user_code())
@@ -158,7 +158,7 @@ class Backend(Protocol[Tools]):
         return list(self._module("doctor").checks(settings, cached_probe))
 
     def rebuild_command(self, recipe: Recipe, sources: Sequence[str]) -> tuple[str, list[str]] | None:
-        """Return the command with which an exported capture's Makefile builds `sources`, or None if unsupported.
+        """Return the command that builds `sources` in the Makefile exported with a saved call, or None if unsupported.
 
         The result is make's variable for the compiler, such as "CXX", and all the arguments except the output file.
         """

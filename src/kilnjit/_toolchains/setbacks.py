@@ -11,28 +11,28 @@ from kilnjit.errors import CompileError, InterruptedBuildError
 
 
 class FullBuildNeeded(Exception):
-    """Compiling with pruned headers (the short route) is not safe for this source. The message says why."""
+    """It is not safe to *prune* (remove unused declarations from) this source's headers. The message says why."""
 
 
 class BodiesNeeded(FullBuildNeeded):
-    """The pruner may have dropped the body of a function that is called. Keeping all bodies may still work."""
+    """The pruner may have dropped the body of a function that is called. Pruning may work if it keeps all bodies."""
 
 
 class Reason(enum.Enum):
-    FAR_FLAGS_NEEDED = "it has a static variable that the scan missed"
-    FAR_FLAGS_REFUSED = "it cannot be built with 64-bit offsets"
+    FAR_FLAGS_NEEDED = "it has a static variable that needs 64-bit addresses, and the source scan did not find it"
+    FAR_FLAGS_REFUSED = "it cannot be built with 64-bit addresses"
     STATICS_ARE_SHARED = "a library defines some of its inline variables too"  # Details: their bindings, by symbol.
     LIBRARIES_IN_WHEELS = "the linker cannot find a library that a wheel has"  # Details: the libraries' names.
     NAMES_WERE_PRUNED = "an error names a declaration that was pruned"
     KERNELS_NOT_PRUNABLE = "its kernels cannot be pruned"  # Details: why.
     MODULE_NEEDS_HEADERS = "its generated module does not compile without torch's headers"
-    MODULE_NEEDS_TEMPLATES = "the support object cannot bind its generated module"
+    MODULE_NEEDS_TEMPLATES = "its generated module cannot be built without pybind11's templates"
     INTEGER_TYPES_DIFFER = "it may rely on the compiler's own int64_t"
     WORKER_CRASHED = "the compiler's worker process crashed"
     WORKER_RETIRED = "the worker's idle time ran out just as the request was sent"
     PCH_IS_STALE = "a header has changed since the worker precompiled it"
     PCH_NOT_MADE = "its headers could not be precompiled"
-    TRIMMED_PTX_REFUSED = "the assembler refused its PTX without the unused variables"
+    TRIMMED_PTX_REFUSED = "ptxas rejected its PTX after the unused variables were removed"
 
 
 class Setback(Exception):
@@ -50,14 +50,14 @@ class Adjustments:
 
     far_flags: bool | None = None  # Whether to use 64-bit addresses. None until known. See host/shareable.py.
     shared_statics: Mapping[str, int] = {}  # See host/inline_statics.py.
-    wheel_libraries: tuple[str, ...] = ()
+    wheel_libraries: tuple[str, ...] = ()  # The libraries to link from NVIDIA's pip wheels.
     prunes_kernels = True
     skips_headers = True  # This and `rewrites_module` are explained in pruning/generated_module.py.
     rewrites_module = True
-    uses_own_integers = False
+    uses_own_integers = False  # Keep NVRTC's int64_t (long long), instead of giving NVRTC the integer types of nvcc.
     needs_new_worker = False
     uses_pch = True
-    trims_ptx = True
+    trims_ptx = True  # Remove unused variables from the PTX. See cuda/nvrtc/unused_variables.py.
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The compiler that a back end has chosen for a recipe."""
+"""The compiler that a back end has chosen for a build."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -10,9 +10,9 @@ from kilnjit._system import package
 PACKAGE_LINK = f"{LINK_PREFIX}lib"
 PACKAGE_LINKS = {PACKAGE_LINK: package.FOLDER}
 
-# A probe runs a compiler to learn facts such as its version. It returns the answer, and the files that affect it.
+# A probe runs a compiler to learn facts such as its version. It returns those facts, and the files they depend on.
 Probe = Callable[[], tuple[Any, Sequence[str]]]
-# `cached_probe(question, probe)` caches the answer under the key `question`, until one of the probe's files changes.
+# `cached_probe(question, probe)` caches the facts under the key `question`, until one of the probe's files changes.
 ProbeCache = Callable[[object, Probe], Any]
 
 Tools = TypeVar("Tools")

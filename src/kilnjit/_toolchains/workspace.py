@@ -30,8 +30,8 @@ from kilnjit._toolchains.toolchain import Toolchain
 from kilnjit.errors import CompileError
 
 T = TypeVar("T")
-CompileUnit = Callable[[str, str], tuple[T, Elf | None]]  # Takes a unit's includes and its bindings.
-Preprocess = Callable[[str], bytes]  # Takes a unit's includes, and returns the preprocessor's output.
+CompileUnit = Callable[[str, str], tuple[T, Elf | None]]  # Takes the #include lines and the generated bindings.
+Preprocess = Callable[[str], bytes]  # Takes the #include lines, and returns the preprocessor's output.
 
 BINARY_SUFFIX = r"\.(a|o|so[.\d]*)$"  # Matches the end of "libm.a", "main.o" and "libm.so.6".
 # Sources given as strings are written to TEXT_FOLDER. Messages hide that folder, except in a -fmacro-prefix-map= flag.
@@ -44,8 +44,6 @@ _MALLOC_TUNABLES = f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={32 << 20}"
 
 
 class Output(NamedTuple):
-    """What a back end has built."""
-
     binary: bytes
     suffix: str
     report: Report
@@ -61,10 +59,10 @@ class Retries(Protocol):
     def compile_with_glue(
         self, recipe: Recipe, compile: CompileUnit[T], preprocess: Preprocess | None, as_cpp20: CompileUnit[T] | None
     ) -> T:
-        """Compile the recipe's one source together with its glue, and return the last attempt's result.
+        """Compile the recipe's one source with its glue (generated bindings). Return the last attempt's result.
 
         `preprocess` is needed to find the parameter names of functions declared through macros. `as_cpp20` is `compile`
-        with -std=c++20, which some queries need. Pass None for `as_cpp20` if the source is already compiled as C++20.
+        with -std=c++20, which some queries for a layout or a constant need. It is None if `compile` already uses C++20.
         """
 
     def with_debug_names(self, entries: Sequence[EntryPoint], compile: Callable[[str, str], bytes]) -> list[EntryPoint]:
@@ -95,7 +93,7 @@ class CachedStages(Protocol):
     ) -> None:
         """Restore `files` from the cache into the workspace. On a miss, create them with `make(workspace.branch())`.
 
-        `facts` is the cache key. It must cover every input except files outside the workspace, as those are tracked.
+        `facts` is the cache key. It must cover every input except outside files, whose reads are logged and checked.
         """
 
 
@@ -159,7 +157,7 @@ class Workspace:
         return name
 
     def write_parts(self, parts: Sequence[Artifact]) -> list[str]:
-        """Write the binaries to be linked, and return their names. Add the headers they included to `user_code`."""
+        """Write the binaries to be linked, and return their names. `user_code` will then list their headers too."""
         self.inherit(parts)
         return [self.write(f"part{index}{part.suffix}", part.binary) for index, part in enumerate(parts)]
 
@@ -175,8 +173,8 @@ class Workspace:
     def spell(self, word: str, allowed: Callable[[str], object] = bool) -> str:
         """Return a flag or a path as it should appear on the compiler's command line.
 
-        Usually the word is unchanged. With line information, the binary must record paths that a debugger can open, so
-        a link such as `_kj0` is replaced by the real folder, provided that `allowed(folder)` is true.
+        Usually the word is unchanged. A build with debug line information must record paths that a debugger can open,
+        so a link such as `_kj0` is replaced by the real folder, provided that `allowed(folder)` is true.
         """
         if not self.recipe.has_line_info:
             return word
@@ -256,7 +254,7 @@ class Workspace:
             if path.startswith(user_folders) and path not in source_paths and not re.search(BINARY_SUFFIX, path):
                 headers.append(self.real(path))
         stamps = file_state.stamps(headers)
-        # `state` is the cache key for scans of this code. A file that was modified very recently can change again and
+        # `state` is the key for cached scans of this code. A file that was modified very recently can change again and
         # keep the same stamp (stat result). In that case use a unique object as the key, so that no scan is reused.
         state = stamps if file_state.trusted(stamps) == stamps else object()
         return UserCode(tuple(source.text for source in self.recipe.sources), tuple(headers), state)
@@ -283,7 +281,7 @@ class Workspace:
         return bool(self.recipe.framework) and not self.settings.why_full_build
 
     def branch(self) -> Self:
-        """Return a workspace in the same folder, with a log and an observation of its own."""
+        """Return a workspace in the same folder, with its own log and its own record of file reads."""
         branch = copy.copy(self)
         branch.log = ""
         branch._observation = Observation()

@@ -21,10 +21,10 @@ _Timed = Callable[[], object]
 
 _ROUNDS = 7  # The callables take turns for this many rounds, so that changes in clock speed affect them all equally.
 _PROBE_SECONDS = 0.005
-_LEAST_DEVICE_SECONDS = 5e-7  # Even an empty kernel adds more than this to the time between two events.
+_LEAST_DEVICE_SECONDS = 5e-7  # Even an empty kernel adds more than this to the time between two GPU events.
 _LEAST_SAMPLE_SECONDS = 1e-4  # Shorter calls on the host are timed in groups.
 _WAIT_COUNT = 5
-_WAIT_FACTOR = 20  # Each group of calls ends with a wait for JAX, and must take this many times as long as the wait.
+_WAIT_FACTOR = 20  # A timed group of calls ends by waiting for JAX. It must last this many times the cost of that wait.
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def _sample_on_host(call: _Timed, device: Device, seconds: float) -> list[float]
 
 
 def _wait_for(result: object) -> None:
-    """Wait for all pending JAX work. JAX computes asynchronously, and the callable may not return all its arrays."""
+    """Wait for all pending JAX work. JAX computes asynchronously, and `result` may omit some of the call's arrays."""
     if not (jax := sys.modules.get("jax")) or not sys.modules["jax._src.xla_bridge"].backends_are_initialized():
         return
     jax.block_until_ready(result)

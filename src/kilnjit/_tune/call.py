@@ -18,13 +18,13 @@ DEFAULT_TIMEOUT_SECONDS = 120.0
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    name: str  # Identifies the candidate in a stored choice.
+    name: str  # Identifies the candidate in the tuning results that are saved to disk.
     label: str
     values: Mapping[str, Any]  # The candidate's settings, as the user gave them.
 
 
 class TuningRules(NamedTuple):
-    # The source of the correct outputs. If None, the first candidate that runs is the reference.
+    # What computes the correct outputs. If None, the first candidate that runs is the reference.
     reference: Candidate | Callable[..., Any] | None = None
     as_given: tuple[str, ...] = ()  # Names of the inputs that must never be replaced with random data.
     rtol: float | None = None
@@ -49,7 +49,7 @@ def parse_as_given(given: object, inputs: Sequence[str]) -> tuple[str, ...]:
 
 
 class Captured(NamedTuple):
-    """A candidate's call on a capture's data."""
+    """A candidate's call on the data of a capture (a call that was saved to disk)."""
 
     folder: str
     manifest: Manifest
@@ -63,12 +63,12 @@ class TunableCall(abc.ABC):
     kind: object
     wide_kind: object
     has_least_sizes = False  # The sizes are the smallest in the wide kind that are not divisible by 3, 5 or 7.
-    has_reals = False  # At least one argument is a real number.
+    has_reals = False  # At least one argument is a floating-point scalar.
     has_data = True  # False if only the arrays' shapes are known, as in a synthetic call or under JAX tracing.
     is_runnable = True
     may_drop_strides = False  # A strided input may be replaced by a contiguous one.
     label = "this call"
-    fixed_in_place: Collection[str] = ()  # Arrays that must keep their alignment, because `where=` tests it.
+    fixed_in_place: Collection[str] = ()  # Arrays that must keep their alignment, since `kj.op`'s `where=` tests it.
     output_names: Sequence[str] = ()  # The outputs that a Python reference must return.
 
     def __init__(self, candidates: list[Candidate], device: Device) -> None:
@@ -95,7 +95,7 @@ class TunableCall(abc.ABC):
 
     @abc.abstractmethod
     def extremes(self) -> tuple[TunableCall, TunableCall]:
-        """Return two synthetic calls, with this wide kind's smallest and largest sizes. Both vary the real numbers."""
+        """Return two synthetic calls, with this wide kind's smallest and largest sizes. Both change float scalars."""
 
     def other_kinds(self) -> Iterator[tuple[TunableCall, bool]]:
         """Yield (synthetic call, is_likely) for each kind of call that the program may make next."""

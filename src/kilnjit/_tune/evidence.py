@@ -45,7 +45,7 @@ class Evidence:
     def is_dropped(self, candidate: Candidate) -> bool:
         """Say whether a candidate is ruled out for all calls.
 
-        Differing outputs count only if compared with the user's reference, or with an earlier candidate that passes.
+        A mismatch rules it out only if the other side was the user's reference, or an earlier candidate that passed.
         """
         outcome = self.of(candidate)
         if outcome.seconds is not None or not outcome.problem:
@@ -107,7 +107,7 @@ class Evidence:
         self._store.failed_builds.append((recipe, Artifact.of_failed_build(error._inputs)))
 
     def comparison(self, call: TunableCall, candidate: Candidate, kind: object) -> str:
-        """Return a comparison's storage key: a digest of the kind, and of the candidate's and reference's variants."""
+        """Return a comparison's storage key: a digest of the kind, and of both functions' names with template args."""
         reference = self.reference(call)
         against = reference and [reference.name, call.callable_of(reference)._name]
         return digest_of([kind, call.callable_of(candidate)._name, against])[:16]

@@ -1,4 +1,4 @@
-"""Saves a call's inputs for the tuning sandbox, and decides which inputs to replace with random data."""
+"""Saves a call's inputs for the *sandbox* (the process that runs tuning candidates), and picks inputs to randomise."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ ANY_INTEGER = 0
 TEXT_OR_CONTAINER = r"const char\*$|(const )?std::(string|vector|optional|pair|tuple)[^*]*$"
 _SMALL_BYTES = 64 << 10
 _MAX_INDEX_LIMITS = 3
-_NO_DATA = Content(offset=-1)  # For an array in a generated call, when the saved real data is too short to fill it.
+_NO_DATA = Content(offset=-1)  # Marks an array of a synthetic call that is larger than the real call's saved array.
 _PADDED_DTYPES = ("record", "longdouble")  # These dtypes have padding that is never written, so fill them with zeros.
 
 
@@ -48,11 +48,11 @@ class InputData(NamedTuple):
 class Survey(NamedTuple):
     """Facts about the real call's inputs."""
 
-    is_uniform: bool  # Every input array is constant, as in a warm-up call.
+    is_uniform: bool  # Within each input array all elements are equal, as in a warm-up call.
     integer_limits: Sequence[int]  # Upper bounds to try for random integers, largest first.
     has_variables: bool
     has_addresses: bool
-    may_lack_state: bool  # The call may need something that the sandbox does not have.
+    may_lack_state: bool  # The call may need memory, handles or variables that were not copied to the sandbox.
 
 
 class Inputs:
@@ -79,7 +79,7 @@ class Inputs:
                 seed = zlib.crc32(f"{names} {data.seed}".encode())
                 contents[index] = Content(random_dtype=dtype, seed=seed, limit=data.limit or 0)
             elif contents[index] == _NO_DATA and data.style != Style.REAL:
-                raise ArgumentError(f"the elements of {names[0]} cannot be made up")
+                raise ArgumentError(f"the elements of {names[0]} cannot be replaced with random data")
             if region.fill == POISON and any(view.dtype in _PADDED_DTYPES for view in views):
                 regions[index] = region._replace(fill="00")
             may_move = not (has_tensor_map(manifest, index) or region.symbol or set(names) & set(call.fixed_in_place))
@@ -105,7 +105,7 @@ class Inputs:
             # Constant integers do not reveal their valid range. They may be indices, so try array sizes as bounds.
             sizes = sorted({size for view in manifest.views for size in view.shape if size > 2}, reverse=True)
             limits = [ANY_INTEGER, *sizes[:_MAX_INDEX_LIMITS], 2]
-        elif integers and integers == inputs:  # With no floats to vary, the integers must be the data.
+        elif integers and integers == inputs:  # There are no float arrays to randomise, so randomise the integers.
             limits = [ANY_INTEGER]
         has_addresses = bool(run.pointers) or NoteKind.UNFOLLOWED in manifest.note_kinds
         has_words = any(view.dtype in ("int64", "uint64") for view in inputs)  # Could be handles or addresses.
@@ -127,7 +127,7 @@ class Inputs:
         pointers = indirect_state.follow_addresses(staged)
         manifest = staged.for_sandbox(spool.write(staged.origin[1].binary))
         contents = tuple(self._content(call, staged, index) for index in range(len(manifest.regions)))
-        # Do not compare tables of addresses, which differ in each run, or host variables, which may count calls.
+        # Do not compare tables of addresses, which differ in each run, or host globals, which may be call counters.
         ignored = {pointer.region for pointer in pointers}
         ignored |= {index for index, region in enumerate(manifest.regions) if region.symbol and region.memory == "host"}
         outputs = [view for view in manifest.views if view.written and view.name not in staged.scratch_views]

@@ -1,7 +1,7 @@
 """Times the tuning candidates on one real call, and checks their outputs against those of a reference implementation.
 
 A *kind* is a group of similar calls, such as those with similar sizes. *Settling* a kind decides which candidates are
-correct for it. They run on a few synthetic calls (*probes*), and on the real call if it is of that kind. A candidate
+correct for it. Each runs on a few synthetic calls (*probes*), and on the real call if it is of that kind. A candidate
 must match the reference in every run. At least one run must be *conclusive*: the inputs are not constant, and the
 outputs are not all 0 or NaN. After the real call's kind, similar kinds are settled in advance.
 """
@@ -22,8 +22,8 @@ from kilnjit._tune.reference_checks import ReferenceChecks
 from kilnjit._tune.store import CandidateOutcome
 from kilnjit.errors import ArgumentError, CaptureError, CompileError, LaunchError, LoadError
 
-# Time budgets for settling kinds in advance. Kinds that are likely to be called get as long as the real call took to
-# tune, but at least _LIKELY_SECONDS. The other kinds get _UNLIKELY_FRACTION of the real call's tuning time.
+# Time budgets for settling kinds in advance. Kinds that the program is likely to call get the time that tuning the real
+# call took, but at least _LIKELY_SECONDS. The other kinds get _UNLIKELY_FRACTION of that tuning time.
 _LIKELY_SECONDS = 0.5
 _UNLIKELY_FRACTION = 0.2
 
@@ -161,7 +161,7 @@ class Investigation:
             if not measurement.is_steady(probe, reference, data):
                 return {}
             if probe is self._call and measurement.survey.is_uniform and data.style == Style.SIGNED:
-                # The real inputs were constant, so only now can candidates that agree show the reference to be wrong.
+                # Constant real inputs can hide a wrong reference. So check here if two candidates agree against it.
                 self._checks.count_votes(reference, results, data)
         where = f" on random data for {probe.label}"
         return {
@@ -179,13 +179,13 @@ class Investigation:
         elif not failures and any(result.is_conclusive for result in results):
             evidence.outcomes[candidate.name] = outcome._replace(right_for=outcome.right_for | {name})
         elif call is not self._call:
-            pass  # Synthetic call: wait for a real call to show whether the candidate or the reference is at fault.
+            pass  # Record nothing for a synthetic call. A real call will show if the candidate or reference is wrong.
         elif failures:
             evidence.outcomes[candidate.name] = outcome._replace(wrong_for=outcome.wrong_for | {name})
             self.faults.append(f"keeps {candidate.label} from such calls: {failures[0].detail or failures[0].problem}")
         else:
             self.doubts.append(
-                f"cannot vouch for {candidate.label}: the inputs were constant, or the outputs were 0 or NaN"
+                f"cannot verify {candidate.label}: the inputs were constant, or the outputs were 0 or NaN"
             )
 
     def _drop(self, candidate: Candidate, result: RunResult) -> None:
@@ -200,7 +200,7 @@ class Investigation:
             self.faults.append(f"dropped {candidate.label}: {outcome.detail or outcome.problem}")
 
     def _settle_other_kinds(self, timing_seconds: float) -> None:
-        """Settle nearby kinds in advance, so that their calls can use the winner even when measuring is not allowed."""
+        """Settle nearby kinds in advance, so that their calls can use the fastest candidate without measuring."""
         start = time.monotonic()
         crash_count = self._measurement.crash_count
         for call, is_likely in self._call.other_kinds():

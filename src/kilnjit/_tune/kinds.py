@@ -1,4 +1,4 @@
-"""Generates sizes and real numbers for the synthetic calls that tuning tests candidates on.
+"""Generates sizes and *reals* (floating-point scalars) for the synthetic calls that tuning tests candidates on.
 
 A *kind* is a group of calls that tuning treats alike (native/core/call_kind.h). Two sizes are of one kind if they have
 the same number of trailing zero bits and the same *bucket*, which is the size rounded up to a power of two.
@@ -20,7 +20,7 @@ _ODD_FACTORS = 3 * 5 * 7
 
 
 def is_exact(cpp_type: str) -> bool:
-    """Say whether each value of this C++ type is a separate kind, as for an enum but not an integer or a pointer."""
+    """Say whether each value of this C++ type is a separate kind, as with enums. Integers and pointers are grouped."""
     return not templates.is_integer_type(cpp_type) and "*" not in cpp_type
 
 

@@ -31,7 +31,9 @@ from kilnjit.errors import ArgumentError, CaptureError, LaunchError, LoadError
 _PROGRAM = "kilnjit._sandbox.comparison.child"
 _IDLE_SECONDS = 3  # Keep the sandbox alive: comparisons come in bursts, and start-up takes far longer than comparing.
 _BATCH_SIZE = 32
-_SETUP_SECONDS = 600  # Added to a request's time limit, a backstop for code that blocks the SIGALRM of each run.
+# SIGALRM ends a run that takes too long. In case the code blocks that signal, each request also has an overall time
+# limit, which includes this allowance for set-up.
+_SETUP_SECONDS = 600
 
 
 class Comparison(NamedTuple):
@@ -96,7 +98,7 @@ class Measurement:
         is_timed: bool = False,
         has_one_poison: bool = False,
     ) -> Comparison:
-        """Compare candidates with `reference`. If a Python function defines the outputs, pass any valid candidate."""
+        """Compare candidates with `reference`. With a Python function as reference, pass any valid candidate there."""
         rules = self._rules
         timeout = rules.timeout
         if data.style != Style.REAL and (self._usual_seconds or data.limit is not None):
@@ -153,13 +155,13 @@ class Measurement:
 
     @functools.cached_property
     def _probes_for_function(self) -> list[TunableCall]:
-        """Return the probes for a Python reference. As it needs actual arrays, they keep the sizes and vary floats."""
+        """Return the probes for a Python reference. It needs actual arrays, so only floats change, never sizes."""
         for name in self._rules.as_given:
             if array := describe(self._call.given_array(name)):
                 self._made[array.address] = None
         try:
             random = python_reference.with_random_floats(self._call, self._made)
-        except ArgumentError:  # A `where=` condition of the `kj.op` holds only for the real call's strides.
+        except ArgumentError:  # The operator's `where=` condition rejects the strides of the random arrays.
             return []
         if all(array is None for array in self._made.values()):
             return []
@@ -169,7 +171,7 @@ class Measurement:
 
     @functools.cached_property
     def _integer_limit(self) -> int | None:
-        """Return how large random integers can be before the reference fails, as it may use them as indices."""
+        """Return the largest bound for random integers at which the reference works. The integers may be indices."""
         limits, reference = self.survey.integer_limits, self._surveyed
         assert reference is not None
         for limit in limits:
@@ -177,7 +179,7 @@ class Measurement:
             if own.is_conclusive and results[reference].verdict == Verdict.AGREES:
                 return limit
         if limits and not self._call.has_data:
-            raise CaptureError("no candidate works on random inputs. Call it once outside jit")
+            raise CaptureError("no candidate works on random inputs. Call the operator once outside jax.jit")
         return None
 
     def _runs_of(
@@ -223,7 +225,7 @@ class Measurement:
             ending = "the call had not finished in time" if has_hung else crashed
         logged = dict(map(json.loads, spool.read(request.log).splitlines()))
         if not logged:
-            raise CaptureError(f"its sandbox has failed: {self.sandbox.printed.strip().rpartition(chr(10))[2]}")
+            raise CaptureError(f"its test process failed: {self.sandbox.printed.strip().rpartition(chr(10))[2]}")
         results = {
             index: RunResult(*fields) if fields else RunResult(Verdict.CRASH, ending)
             for index, fields in logged.items()

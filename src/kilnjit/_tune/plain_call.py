@@ -45,7 +45,7 @@ def configure(function: Function | Kernel, values: object, shared_launch: Mappin
         )
     known = [*_NON_OPTION_NAMES, *OPTION_NAMES]
     for name in values.keys() - set(known):
-        advice = suggestion(name, known) or " It takes 'template', launch keywords and options."
+        advice = suggestion(name, known) or " It takes 'template', launch keywords such as 'block', and build options."
         raise ArgumentError(f"a candidate cannot have {name!r}.{advice}")
     chosen = function.with_options(**{name: value for name, value in values.items() if name not in _NON_OPTION_NAMES})
     if (template := values.get("template")) is not None:
@@ -71,8 +71,8 @@ class PlainCall(TunableCall):
         self._args = args
         self._are_exact = are_exact
         self.has_reals = any(map(kinds.is_real, args))
-        # A kind is a group of similar calls. A wide kind would need test calls of other sizes, and those cannot be
-        # generated because, unlike a `kilnjit.op`, this function has no declared shapes.
+        # A kind is a group of similar calls, and a wide kind is normally a larger group. Verifying that group would
+        # need test calls of other sizes, which cannot be generated: unlike `kilnjit.op`, `tune` has no declared shapes.
         self.kind = self.wide_kind = (_core.kind_of(args, are_exact, True), device.architecture())
 
     def callable_of(self, candidate: Candidate) -> Function | Kernel:
@@ -101,7 +101,7 @@ class PlainCall(TunableCall):
 
 
 class CapturedCall(PlainCall):
-    """A call saved to disk. It lacks its library's variables, so it cannot verify a candidate for live calls."""
+    """A call saved to disk. It lacks the library's globals, so a match on it proves nothing about live calls."""
 
     def __init__(
         self, configured: Mapping[Candidate, Configured], folder: str, manifest: Manifest, device: Device
@@ -134,7 +134,7 @@ class KeyFacts(NamedTuple):
 def keys_of(
     facts: KeyFacts, configured: Mapping[Candidate, Configured], rules: TuningRules, device: Device
 ) -> list[str]:
-    """Return the cache keys to try: the full key, then the key that kilnjit's first release used, if unambiguous."""
+    """Return the cache keys to try: the full key, then the shorter key of kilnjit's first release, if unambiguous."""
 
     def code_of(candidate: Candidate) -> object:
         function, _, launch = configured[candidate]

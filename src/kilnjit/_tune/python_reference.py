@@ -93,7 +93,7 @@ def random_like(value: Any, made: dict[int, Any], may_drop_strides: bool = False
 
 
 def _given(call: TunableCall, staged: StagedCall, view: View) -> Array:
-    """Return the array that the reference gets for a view."""
+    """Return the array that the reference receives for `view`, one of the C++ function's array arguments."""
     if array := describe(call.given_array(staged.name_of(view.name))):
         return array
     _, memory, address, _ = staged.span(view.region).part(view.offset, 0)

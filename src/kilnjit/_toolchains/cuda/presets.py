@@ -23,7 +23,8 @@ _CUTLASS_DEFINES = {
 
 
 def with_flags(options: Options, settings: Settings) -> Options:
-    # nvcc could read these variables itself, but as ordinary flags they also reach NVRTC, and their paths are handled.
+    # nvcc could read these variables itself. Turning them into ordinary flags makes them apply to NVRTC too.
+    # Paths in them are then also treated like the paths in any other flag.
     before = flags.read(settings.words("NVCC_PREPEND_FLAGS"))
     after = flags.read(settings.words("NVCC_APPEND_FLAGS"))
     options = options._replace(flags=tuple(_normalized(before + options.flags + after)))
@@ -35,7 +36,7 @@ def _normalized(words: Iterable[flags.Word]) -> Iterator[flags.Word]:
     for word in words:
         if not word.for_host and re.match(_TARGET_FLAG, word.text):
             raise ArgumentError(
-                f"the flag {word.text} would contradict the target. Use arch=, as in arch='8.0;9.0+PTX'."
+                f"the flag {word.text} selects a GPU architecture. Use arch= instead, as in arch='8.0;9.0+PTX'."
             )
         if not word.for_host and re.fullmatch(_MACRO_LIST, word.text):
             option, macros = word.text[:2], word.text[2:]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kilnjit._system import graphs
 
 NAME = re.compile(r"[%A-Za-z_$][\w$]*")
-# Captures a variable's space, name and initialiser.
+# Captures a variable's state space (global or const), name and initialiser.
 VARIABLE = re.compile(r"^(?:\.\w+ )*\.(global|const) (?:\.\S+ |\d+ )*([\w$]+)([^;]*);", re.M)
 
 _FUNCTION = re.compile(r"^(?:\.\w+ +)*\.(entry|func)\s+(?:\.attribute\S+\s+)?(?:\([^)]*\)\s*)?([\w$]+)", re.M)
@@ -59,7 +59,7 @@ class AddressFlow:
                 self._derived[operand].update(instruction.first)
 
     def consumers_of(self, name: str) -> Iterator[Instruction]:
-        """Yield each instruction that uses an address derived from `name`, listing only the operands that hold it."""
+        """Yield each instruction that uses an address derived from `name`, with only the operands that hold one."""
         holders = graphs.reachable([name], self._derived)
         for opcode, first, others in self._consumers:
             if not (holders.isdisjoint(first) and holders.isdisjoint(others)):

@@ -28,7 +28,7 @@ _RUNTIME_HEADER = b"""
 #include "crt/host_runtime.h"
 #include "crt/host_runtime.h"
 """
-# The pruner must keep every name that the generated code uses: the names in host_runtime.h, and these.
+# Pruning must keep every name that NVIDIA's generated code uses: the names in host_runtime.h, and these.
 _NAMES_IN_GENERATED_CODE = b"""
     dim3 uint3 size_t cudaStream_t cudaKernel_t cudaError_t cudaSuccess cudaLaunchKernel __cudaPushCallConfiguration
     threadIdx blockIdx blockDim gridDim warpSize exit memcpy __nv_lambda_preheader_injection
@@ -78,8 +78,8 @@ class _CudaSource:
         flags = [*preprocessor_flags.without(self._host_flags), *macros]
         self.host_object = HostObject(workspace, nvcc.host, flags)
 
-        # The module id keeps private names unique across a library's files. cudafe++ would derive the id from the text
-        # and pass it to cicc. We fix the id, so both can run in parallel, and a source edit changes no symbol names.
+        # The module id keeps file-local names unique in a library. cudafe++ would derive the id from the text and pass
+        # it to cicc. We choose the id ourselves, so both can run in parallel, and a source edit renames no symbols.
         self._unique_text = digest_of(workspace.recipe.sources[0].path)
         self._id_file = value_of(self._cudafe, "--module_id_file_name")
         workspace.write(self._id_file, f"_{self._unique_text[:8]}_7_unit_cu_{self._unique_text[8:16]}".encode())
@@ -144,7 +144,7 @@ class _CudaSource:
         return [os.path.basename(path) if word == path else word for word in command]
 
     def _split_fatbin(self) -> None:
-        """Move the embedded device code to fatbin.cpp, so that the host code includes only its declaration."""
+        """Move the embedded device code to fatbin.cpp, so that the host code only declares the data array."""
         label = f"{_FATBIN_LABEL}_{self._unique_text}"
         text = self._workspace.read(self._fatbin_file).decode().replace(_FATBIN_LABEL, label)
         data = re.search(_FATBIN_DATA, text)

@@ -30,7 +30,7 @@ _GENERATIONS = {
     "rubin": "10.7+PTX",
 }
 _TEGRA = (53, 62, 72, 87, 101, 110)
-# When kilnjit describes a bundle of prebuilt binaries, it says which of these GPUs the bundle supports.
+# A report on a bundle of prebuilt binaries says which of these compute capabilities the bundle supports.
 COMMON_GPUS = (75, 80, 86, 89, 90, 100, 103, 120, 121)
 # Matches one target in lower case, such as 90, 9.0+ptx, sm_90a or compute_80.
 _TARGET = r"(sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)(\+ptx)?"
@@ -74,7 +74,7 @@ def number_of(target: str) -> int:
 
 
 def runs_on(target: str, capability: int) -> bool:
-    """Say whether the code for a target runs on a GPU. `90+PTX` includes both machine code and PTX."""
+    """Say whether a GPU of this compute capability can run a target's code. `90+PTX` is machine code plus PTX."""
     number = number_of(target)
     if number == capability:
         return True
@@ -101,14 +101,13 @@ def check(recipe: Recipe, supported: Sequence[int], version: Sequence[int], comp
         if number not in supported or lacks_a or lacks_f:
             advice = "an older" if number < min(supported) else "a newer"
             raise ToolchainError(
-                f"{compiler} cannot build for sm_{target.removesuffix('+PTX')}. It knows "
-                f"{', '.join(map(str, sorted(supported)))}; `a` starts at 90, and `f` at 100 with CUDA 12.9. "
-                f"Set {setting} to one of those, or use {advice} toolkit."
+                f"{compiler} cannot build for sm_{target.removesuffix('+PTX')}. It supports "
+                f"{', '.join(map(str, sorted(supported)))}. The suffix `a` needs 90 or later, and `f` needs 100 or "
+                f"later and CUDA 12.9. Set {setting} to a supported target, or use {advice} toolkit."
             )
 
 
 def gencodes(targets: Sequence[str], lto: bool) -> list[str]:
-    """Return nvcc's -gencode flags for the targets."""
     flags: list[str] = []
     for target in targets:
         name = target.removesuffix("+PTX")

@@ -1,4 +1,4 @@
-"""Reads from PTX whether a kernel loads or stores through each tensor map, since the C++ type does not say."""
+"""Reads from PTX whether a kernel loads or stores through each TMA tensor map, since the C++ type does not say."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ from kilnjit._toolchains.host import wrappers
 from kilnjit._toolchains.toolchain import ProbeCache, Toolchain
 from kilnjit.errors import ToolchainError
 
-# Earlier versions have no precompiled headers.
+# Earlier versions do not support precompiled headers.
 _OLDEST_NVRTC = [12, 8]
 # These host flags affect device code too, because nvcc uses the host compiler to preprocess device code.
 _HOST_FLAGS_FOR_DEVICE = r"-[DUI]|-i(nclude|macros|system|quote|dirafter)|-f(un)?signed-char|-fshort-"
@@ -42,7 +42,7 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
             if beyond_nvrtc:
                 raise ToolchainError(f"NVRTC cannot build {beyond_nvrtc}. Use compiler='auto' or 'nvcc'.")
             return _nvrtc_toolchain(find_nvrtc(settings, cached_probe, recipe.compiler), recipe, settings)
-        # Host functions and device links need nvcc, even if the user chose NVRTC for the library's kernels.
+        # Host functions and device-code linking need nvcc, even if the user chose NVRTC for the library's kernels.
         recipe = recipe._replace(compiler="nvcc")
     if recipe.compiler == "auto" and not beyond_nvrtc:
         nvcc_command = next((toolkit.nvcc for toolkit in toolkits.search(settings) if toolkit.nvcc), ())
@@ -58,7 +58,7 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
 
 
 def _torch_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[CudaCompiler]:
-    """Return the compilers and the folders that torch's loader would use."""
+    """Return the compilers and the folders that torch.utils.cpp_extension would use."""
     named = toolkits.of_variable(torch_variables.NVCC_VARIABLE, settings)
     toolkit = named or _first_with_nvcc(settings, recipe.compiler)
     cxx = host.find_for_torch(settings, cached_probe)
@@ -88,7 +88,7 @@ def _auto_toolchain(
 
 
 def _adds_flags(nvcc_command: Sequence[str], recipe: Recipe, settings: Settings) -> bool:
-    """Say whether CUDACXX, CXX or a wrapper script adds flags that affect device code. NVRTC would miss them."""
+    """Say whether CUDACXX, CXX or a wrapper script adds flags that affect device code. NVRTC would not get them."""
     if wrappers.read(nvcc_command, settings).code_flags():
         return True
     chosen = _ccbin_value(recipe.flags) or settings.get("NVCC_CCBIN")
@@ -166,7 +166,7 @@ def _what_nvrtc_cannot_build(recipe: Recipe) -> str:
 
 
 def _is_in_device_link(recipe: Recipe) -> bool:
-    """Say whether the recipe is a device link or an input to one. A link and its inputs need the same toolchain."""
+    """Say whether the recipe links device code, or compiles an input to such a link. Both need the same toolchain."""
     return recipe.is_relocatable and recipe.entries is not None and not queries.of(recipe)
 
 
@@ -178,7 +178,7 @@ def _ccbin_value(flags: Sequence[str]) -> str:
 def _nvcc_toolchain(nvcc: Nvcc, recipe: Recipe, settings: Settings) -> Toolchain[CudaCompiler]:
     targets.check(recipe, nvcc.targets, nvcc.version, str(nvcc))
     identity = {"CUDA compiler": f"{nvcc} ({nvcc.identity})", **host.identity(nvcc.host, recipe, settings)}
-    # Such a binary is loaded outside kilnjit and has the toolkit's folder as its run path, so key it by that folder.
+    # Such a binary is loaded outside kilnjit, and its rpath is the toolkit's folder. So add that folder to the key.
     if recipe.entries is None and recipe.kind in ("shared", "executable"):
         identity["toolkit folder"] = nvcc.root
     links = {TOOLKIT_LINK: nvcc.root, **toolchain.PACKAGE_LINKS}
@@ -234,7 +234,7 @@ def _probe_nvcc(
     def run(*command: str) -> processes.Finished:
         return processes.run(list(command), quiet, env=dict.fromkeys(NVCC_VARIABLES))
 
-    # A dry run prints the real nvcc's folder, even behind a wrapper. The run needs a host compiler, but any will do.
+    # A dry run prints the real nvcc's folder, even behind a wrapper. It needs a host compiler, but any will do.
     candidates = ("gcc", "g++", "clang++", "c++", *host_command[-1:])
     host_compiler = next(path for path in map(settings.which, candidates) if path)
     dry_run = run(*toolkit.nvcc, "-dryrun", "-ccbin", host_compiler, "-E", "-x", "cu", os.devnull)

@@ -19,10 +19,9 @@ class Toolkit(NamedTuple):
     why: str  # Where it was found, such as "CUDA_HOME" or "pip wheels".
     explicit: bool = False  # True if the user chose this toolkit with an option or an environment variable.
     nvcc: tuple[str, ...] = ()  # The command that runs nvcc, or empty if the toolkit has no nvcc.
-    siblings: tuple[str, ...] = ()  # Additional roots. CUDA 12's wheels install each component separately.
+    siblings: tuple[str, ...] = ()  # More folders like `root`. CUDA 12's wheels put each component in its own folder.
 
     def folders(self, *names: str) -> list[str]:
-        """Return the existing subfolders with these names, under any of the toolkit's roots."""
         machine = os.uname().machine
         if machine == "aarch64":
             machine = "sbsa"
@@ -91,7 +90,7 @@ def search(settings: Settings, chosen: str = "") -> Iterator[Toolkit]:
     if os.path.isdir(f"{sys.prefix}/conda-meta"):
         yield at(sys.prefix, "conda")
     if os.path.isdir("/usr/local/cuda"):
-        yield at("/usr/local/cuda", "the usual place")
+        yield at("/usr/local/cuda", "the default install folder")
 
 
 def of_variable(name: str, settings: Settings) -> Toolkit | None:
@@ -101,7 +100,6 @@ def of_variable(name: str, settings: Settings) -> Toolkit | None:
 
 
 def sites_with_wheels() -> list[str]:
-    """Return the folders on Python's path in which NVIDIA's wheels are installed."""
     sites = [os.path.abspath(path) for path in sys.path if os.path.isdir(f"{path or '.'}/nvidia")]
     return list(dict.fromkeys(sites))
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from kilnjit._model.recipe import LINK_PREFIX
 from kilnjit._toolchains.host import toolchain as host
 
-# kilnjit turns these variables into flags. They are unset for nvcc, which would otherwise apply them twice.
+# kilnjit turns these environment variables into flags, and unsets them for nvcc so that they are not applied twice.
 NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
-TOOLKIT_LINK = f"{LINK_PREFIX}cuda"
-WHEEL_LINK = f"{LINK_PREFIX}wheel"  # Followed by an index into `Nvcc.wheel_roots`.
+TOOLKIT_LINK = f"{LINK_PREFIX}cuda"  # The name of the symlink to the toolkit, in the build folder.
+WHEEL_LINK = f"{LINK_PREFIX}wheel"  # The symlink to a wheel has this name, plus an index into `Nvcc.wheel_roots`.
 
 
 class Nvrtc(NamedTuple):
@@ -36,11 +36,11 @@ class Nvcc(NamedTuple):
     host: host.Compiler
     files: list[str]  # The programs and scripts that are hashed into `identity`.
     cxx: host.Compiler  # Compiles .cpp files and links. Same as `host`, except possibly for a torch extension.
-    wheel_roots: tuple[str, ...] = ()  # These wheels supply the headers and libraries that the toolkit lacks.
+    wheel_roots: tuple[str, ...] = ()  # Folders of pip wheels, for the headers and libraries that the toolkit lacks.
     # Include folders and link flags from torch's environment variables. See torch_variables.py.
     extra_includes: tuple[str, ...] = ()
     extra_link_flags: tuple[str, ...] = ()
-    why_no_short_route: str = ""
+    why_no_short_route: str = ""  # If set, why unused declarations must not be pruned from headers with this nvcc.
 
     def __str__(self) -> str:
         return f"nvcc {'.'.join(map(str, self.version))}"

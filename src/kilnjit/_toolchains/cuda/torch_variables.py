@@ -58,7 +58,7 @@ def with_system_folders(preprocessor: Sequence[str], folders: Sequence[str]) -> 
 
 
 def _why_no_short_route(nvcc: Nvcc, settings: Settings) -> str:
-    """Return a reason if an nvcc wrapper does more than add flags. The short route (header pruning) bypasses it."""
+    """Return a reason not to prune headers, or "". A pruned build bypasses nvcc's wrapper, except for its flags."""
     if nvcc.why != NVCC_VARIABLE:
         return ""
     scripts = wrappers.read(nvcc.command, settings).scripts
@@ -70,5 +70,5 @@ def _why_no_short_route(nvcc: Nvcc, settings: Settings) -> str:
     has_other_command = not all(re.fullmatch(_PLAIN_CALL, command) for command in commands)
     chooses_host_compiler = re.search(r"-ccbin|-bindir", " ".join([*nvcc.command, *commands]))
     if has_other_program or has_other_command or chooses_host_compiler:
-        return f"{NVCC_VARIABLE} may do more than add flags to nvcc's"
+        return f"{NVCC_VARIABLE} may do more than add flags to the nvcc command"
     return ""

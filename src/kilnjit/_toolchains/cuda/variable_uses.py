@@ -83,7 +83,7 @@ def joined(parts: Iterable[Artifact]) -> tuple[VariableUse, ...] | None:
 def _accesses_in(name: str, module: _Module, wanted: Set[str]) -> dict[str, int]:
     """Return how the function `name` accesses each variable that it mentions.
 
-    `name` may instead be a variable initialised with addresses. Its non-constant pointees then count as written.
+    `name` may instead be a variable that points to other variables. Those count as written, unless they are constant.
     """
     mentioned = module.mentions[name] & wanted
     accesses = dict.fromkeys(mentioned & module.constants, Access.READS)
@@ -98,7 +98,7 @@ def _accesses_in(name: str, module: _Module, wanted: Set[str]) -> dict[str, int]
 
 
 def _access_by(instruction: ptx.Instruction) -> int:
-    """Return the strongest access that an instruction may make with an address."""
+    """Return the most that an instruction may do with an address: read, write, or store the address itself."""
     if _ONLY_READS.match(instruction.opcode):
         return Access.READS
     stores_address = instruction.opcode.startswith("st.") and instruction.others

@@ -13,7 +13,7 @@ _DTYPES = {name: dtype for name, dtype in CUDA_ELEMENTS.items() if name.isalpha(
 
 
 def layout_of(type: Type) -> Layout | None:
-    """Return a vector type's layout, or None for other types. The name is enough: CUDA code cannot redefine it."""
+    """Return a vector type's layout, or None for other types. Go by name, as CUDA code cannot reuse these names."""
     match = re.fullmatch(r"([a-z]+)([1-4])", type.text)
     if not match or match[1] not in _DTYPES or (match[1] == "dim" and match[2] != "3"):
         return None

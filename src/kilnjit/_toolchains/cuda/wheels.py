@@ -1,4 +1,4 @@
-"""Finds NVIDIA's libraries, such as cuBLAS, in installed wheels, and suggests the wheel for a missing library."""
+"""Finds NVIDIA's libraries, such as cuBLAS, in installed pip wheels, and suggests the wheel for a missing library."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _WHEELS = {
     "nvidia-cudnn": ("cudnn", "cudnn"),
     "nvidia-nccl": ("nccl", "nccl"),
 }
-# These wheels are not part of the toolkit. Each always has its own folder, and a name suffix such as -cu13.
+# These wheels are not part of the toolkit. In every CUDA version, each has its own folder and a suffix like -cu13.
 _SEPARATE = ("cudnn", "nccl", "cusparselt")
 # From this CUDA version on, the toolkit's wheels share one folder, and their names have no suffix such as -cu12.
 _FIRST_MERGED_VERSION = 13
@@ -55,7 +55,6 @@ def roots(major: int | None = None) -> list[str]:
 
 
 def missing_libraries(log: str) -> list[str]:
-    """Return the NVIDIA libraries that a linker's log reports as missing."""
     return [name for name in re.findall(_MISSING_LIBRARY, log) if name in LIBRARIES]
 
 

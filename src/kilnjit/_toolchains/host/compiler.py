@@ -32,12 +32,13 @@ _ADVICE = {
     _UNKNOWN_TYPE % {"name": "__bf16"}: "On the host, bfloat16 needs at least g++ 13 or clang 17.",
     _NEEDS_CUDA: "To use CUDA's headers and libraries, load the source with {option}.",
 }
-# These override user flags that would leave a struct out of the debug information, or make it unreadable.
+# These override user flags that would omit a struct from the debug information, or make that information unreadable.
 _FULL_DEBUG_FLAGS = {
     "gcc": ["-femit-struct-debug-detailed=any", "-gno-strict-dwarf", "-gz=none"],
     "clang": ["-fstandalone-debug", "-gno-strict-dwarf", "-gz=none"],
 }
-# Removed from a query (a compile that asks for a type's layout or a constant), as not every compiler can override them.
+# A *query* is a compile that only asks for a type's layout or a constant's value. These flags are removed from a
+# query, because not every compiler lets a later flag override them.
 _HIDES_DEBUG_INFORMATION = ("-gtoggle", "-gsimple-template-names", "-gmodules")
 _MAX_LOG = 1 << 16
 _FEATURE_FLAGS = {"fast_math": ["-ffast-math"], "lineinfo": ["-g1"], "debug": ["-g", "-Og"], "lto": ["-flto"]}
@@ -54,7 +55,8 @@ def compile(
         if len(recipe.sources) == 1:
             if recipe.kind == "object" or not recipe.framework:
                 return compile_source(recipe, toolchain.tools, workspace)
-            # A torch source may be compiled with pruned headers, which can only produce an object. So link separately.
+            # A torch source may be compiled with unused declarations pruned from its headers. Such a compile can only
+            # produce an object, so link separately.
             compiled = compile_source(recipe._replace(kind="object"), toolchain.tools, workspace)
             objects = [Artifact(compiled.binary, ".o", compiled.report, {}, {})]
             workspace.log = ""
@@ -97,7 +99,7 @@ def code_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
     if recipe.has_line_info:  # With DWARF 5, perf's addr2line attributes a header's code to the including file.
         flags.append("-gdwarf-4")
     if compiler.brand == "gcc" and not recipe.is_extension:
-        flags.append("-fno-gnu-unique")  # A unique symbol would be shared by all the libraries in a process.
+        flags.append("-fno-gnu-unique")  # A GNU_UNIQUE symbol would be shared by all the libraries in a process.
     if compiler.brand == "gcc":
         flags.append("-fno-canonical-system-headers")  # Otherwise g++ would make header paths absolute.
     return flags + shareable.compile_flags(recipe, compiler)
@@ -132,7 +134,6 @@ def query_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
 
 
 def is_before_cpp20(words: Sequence[str]) -> bool:
-    """Return True unless the command's last -std= flag selects C++20 or later."""
     standards = re.findall(r"-std[= ]\w+\+\+(\w)", " ".join(words))
     return standards[-1:] != ["2"]
 
@@ -246,7 +247,6 @@ def link(
 
 
 def report(workspace: Workspace) -> Report:
-    """Return a report with the build's first command and the compiler's log."""
     command = tuple(map(workspace.with_real_paths, workspace.commands[0]))
     log = workspace.log.replace(f"{TEXT_FOLDER}/", "")
     if len(log) > _MAX_LOG:
@@ -258,7 +258,7 @@ def report(workspace: Workspace) -> Report:
 
 
 def output(recipe: Recipe, workspace: Workspace, name: str) -> Output:
-    """Return the file `name` and its report. If it has generated bindings, list its entry points and variables."""
+    """Return the file `name` and its report. For a library that Python calls, report its functions and variables."""
     binary = workspace.read(name)
     build_report = report(workspace)
     if recipe.kind == "shared" and recipe.entries is not None:

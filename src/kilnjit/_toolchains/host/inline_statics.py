@@ -2,7 +2,7 @@
 
 A static variable in an inline function or a template is defined by every binary that uses the variable. With g++, the
 loader normally merges all definitions with the same name. An edited source would then inherit the state of its earlier
-build, or of an unrelated library. A torch extension is the exception: it keeps the merging, as in torch's own build.
+build, or of an unrelated library. Only a torch extension keeps this merging, because torch's own build keeps it.
 """
 
 from __future__ import annotations
@@ -34,14 +34,14 @@ _LIST_FILE = "shared.symbols"
 
 
 def run_and_bind(recipe: Recipe, workspace: Workspace, command: Sequence[str], output: str) -> None:
-    """Run the command that writes `output`. For a shared library, fix which inline variables it shares."""
+    """Run the command that writes `output`. For a shared library, then set which inline variables it shares."""
     workspace.retries.repeat(functools.partial(_attempt, recipe, workspace, command, output))
 
 
 def _attempt(recipe: Recipe, workspace: Workspace, command: Sequence[str], output: str, how: Adjustments) -> None:
     unlike: set[str] = set()
     if shared := how.shared_statics:
-        # -Bsymbolic binds the code to its own copies. The dynamic list exempts the shared variables from that.
+        # -Bsymbolic makes the library use its own definition of each symbol. The dynamic list exempts shared variables.
         names = "".join(f'"{name}";\n' for name in shared)
         workspace.write(_LIST_FILE, f"{{\n{names}}};\n".encode())
         workspace.run([*command, f"-Wl,--dynamic-list={_LIST_FILE}"])
@@ -72,7 +72,7 @@ def _compare_with_libraries(elf: Elf, workspace: Workspace, command: Sequence[st
     found: dict[str, Entry] = {}
     folders = [*elf.run_paths(), *_search_folders(workspace, command)]
     seen: set[str] = set()
-    # The linker may drop a library that resolves no symbol. Only the UNIQUE symbols of a dropped library can be shared.
+    # The linker may omit an unneeded library from DT_NEEDED. Only the UNIQUE symbols of such a library can be shared.
     for names, bindings in ((elf.needed(), (UNIQUE, WEAK)), (_given_libraries(command), (UNIQUE,))):
         for library in libraries(names, folders, seen):
             exported = SymbolTable(library, ".dynsym")
@@ -147,14 +147,14 @@ def _rebound(binary: bytes, shared: Mapping[str, int], private: set[str]) -> byt
             entry = entry.with_binding(WEAK)
         elif shared.get(name) == UNIQUE:
             entry = entry.with_binding(UNIQUE)
-        elif name in shared:  # The library's copy is weak, as with clang, and would not be merged. Import that copy.
+        elif name in shared:  # The linked library's definition is weak (clang) and would not be merged, so import it.
             entry = entry.as_undefined().with_binding(GLOBAL)
         table.write(changed, index, entry)
     return bytes(changed)
 
 
 def _without_own_copies(binary: bytes, shared: Mapping[str, int]) -> bytes:
-    """Hide the binary's unused copies of shared variables, or _variables/host.py would make later binaries use them."""
+    """Hide the binary's unused definitions of shared variables, so that _variables/host.py never hands them out."""
     table = SymbolTable(Elf(binary), ".symtab")
     changed = bytearray(binary)
     for name, index in table.inline_variables().items():

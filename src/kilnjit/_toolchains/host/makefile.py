@@ -1,4 +1,4 @@
-"""The compiler arguments with which an exported capture's Makefile rebuilds the captured library."""
+"""Compiler arguments for the Makefile that is exported with a capture (a saved call), to rebuild the call's library."""
 
 from __future__ import annotations
 

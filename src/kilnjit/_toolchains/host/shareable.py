@@ -14,12 +14,12 @@ from kilnjit._toolchains.host.toolchain import Compiler
 
 # The "far flags" select 64-bit addresses. The usual 32-bit offsets may not reach a variable in another library.
 FAR_FLAGS = ["-mcmodel=large"] if os.uname().machine == "x86_64" else []
-# A static function may be swapped for another binary's copy at load time, so g++ must not tailor callers to its body.
+# At load time, another binary's copy may replace a static function. So g++ must not optimise callers based on its body.
 _GCC_FAR_FLAGS = ["-fno-ipa-ra", "-fno-ipa-vrp", "-fno-ipa-bit-cp", "-fno-ipa-stack-alignment"]
 _FAILS_WITH_FAR_FLAGS = r"relocation|code model|mcmodel|impossible constraint"
 _STATIC_SYMBOL = r"_Z(N\w+)?L\d+(?!\d|kilnjit_|__)|.*_GLOBAL__N_"
 _STRIP_FLAGS = ("-s", "-Wl,-s", "-Wl,--strip-all", "-Wl,-x", "-Wl,--discard-all")
-# clang lacks -fno-ipa-reference-addressable. To the same effect, annotate each global so that clang keeps it.
+# Stops clang from optimising away globals, by annotating each one. For g++, `compile_flags` does this with a flag.
 _BEFORE_SOURCE = """#if defined(__clang__) && !defined(__CUDA_ARCH__)
 #pragma clang diagnostic ignored "-Wpragma-clang-attribute"
 #pragma clang attribute push(__attribute__((annotate("kilnjit"))), apply_to = variable(is_global))
@@ -42,7 +42,7 @@ def applies_to(recipe: Recipe) -> bool:
 def compile_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
     if not applies_to(recipe):
         return []
-    flags = ["-ffunction-sections", "-fdata-sections"]  # Each reference then has a relocation.
+    flags = ["-ffunction-sections", "-fdata-sections"]  # Each reference to a symbol then has a relocation.
     if compiler.brand == "gcc":
         # Keep static variables that this binary only reads or only writes. Another binary may write or read them.
         flags.append("-fno-ipa-reference-addressable")
@@ -61,7 +61,7 @@ def without_stripping(recipe: Recipe, flags: Sequence[str]) -> list[str]:
 
 
 def around(recipe: Recipe, includes: str) -> str:
-    """Wrap a unit's includes in clang's pragmas, and add a symbol that says which source file owns the statics."""
+    """Wrap the #include lines in clang's pragmas, and add a symbol that says which source owns the static variables."""
     if not applies_to(recipe):
         return includes
     marker = variables.UNIT_MARKER + variables.unit_of(recipe.sources[0])
@@ -84,7 +84,7 @@ def likely_needs_far_flags(recipe: Recipe) -> bool:
 
 
 def needs_far_flags(recipe: Recipe, binary: Elf) -> bool:
-    """Say whether the code may reach a variable by a 32-bit offset. For an exported variable it uses the GOT."""
+    """Say whether the code may access a variable by a 32-bit offset. Exported variables are safe: they use the GOT."""
     if not (FAR_FLAGS and applies_to(recipe)):
         return False
     found = [symbol for symbol in variables.symbols_in(binary) if symbol.type != THREAD_LOCAL]

@@ -27,8 +27,8 @@ def compile_object(workspace: Workspace, compiler: Compiler, flags: Sequence[str
 class _HostSource:
     """Compiles one source in one of three ways. Each way returns the names of the source's own object files.
 
-    Two ways are shortcuts for a module that `load_inline` generated: one omits torch's headers, and one avoids only
-    pybind11's templates. Both hide compile errors. The third way compiles the source as written, and reports errors.
+    Two ways are shortcuts for a pybind11 module that `load_inline` generated: one omits torch's headers, and one avoids
+    only pybind11's templates. If those fail, the third way compiles the source as written. Only it reports errors.
     """
 
     def __init__(self, workspace: Workspace, compiler: Compiler, flags: Sequence[str], source: str) -> None:

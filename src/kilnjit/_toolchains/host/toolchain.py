@@ -25,7 +25,7 @@ _LISTED_COMMAND = r' ["/\w]'  # In the output of -###, each command's line start
 # Matches the model and feature lines of /proc/cpuinfo, on x86 and on Arm.
 _PROCESSOR_LINE = r"^(?:vendor_id|cpu family|model|flags|Features|CPU (?:implementer|part))\s*:.*"
 _LISTED_LIBRARY = r"(?m)=> (/.*) \(0x"  # Captures the path in ldd's "libz.so.1 => /lib/libz.so.1 (0x7f00)".
-# libc is left out of a compiler's identity: system updates often change libc, but not the compiler's output.
+# libc is left out of a compiler's identity: system updates often change libc without changing the compiler's output.
 _C_LIBRARY = r"/(lib(c|m|dl|rt|pthread|util)\.so|ld-linux)[^/]*$"
 
 
@@ -77,7 +77,6 @@ def shared_identity(settings: Settings) -> dict[str, str]:
 
 
 def processor() -> str:
-    """Return a digest of this processor's model and features."""
     with open("/proc/cpuinfo") as file:
         first_processor = file.read(1 << 14).partition("\n\n")[0]
     return digest_of(re.findall(_PROCESSOR_LINE, first_processor, re.M))
@@ -147,7 +146,7 @@ def for_probe(settings: Settings) -> Settings:
 
 
 def shared_libraries(programs: Sequence[str], settings: Settings) -> list[str]:
-    """Return the programs' shared libraries, such as libLLVM. These load too early for our log of file reads to see."""
+    """Return the programs' shared libraries, such as libLLVM. They load before kilnjit's logging of reads begins."""
     from kilnjit._system import processes
 
     ldd = settings.which("ldd") or settings.which("/usr/bin/ldd")

@@ -42,7 +42,7 @@ class Wrappers(NamedTuple):
         return [flag for text in filter(_may_have_flag, texts) for flag in re.findall(_CODE_FLAG, text)]
 
     def question(self, settings: Settings) -> list[object]:
-        """Return the cache key for probing this compiler's version and flags. File contents are checked separately."""
+        """Return the key under which this compiler's version and flags are cached. It leaves out the files' content."""
         variables = self.variables if self.is_complete else sorted(settings.env.items())
         return [self.command, list(self.scripts), variables, settings.search_path]
 
@@ -78,7 +78,6 @@ def flags_of(command: Sequence[str]) -> list[str]:
 
 
 def find_programs(names: Sequence[str], settings: Settings) -> list[str]:
-    """Look up each name on PATH, and return the paths of the programs found."""
     return [path for path in map(settings.which, names) if path]
 
 
@@ -95,7 +94,7 @@ def _script_text(path: str, is_sourced: bool) -> str:
 
 
 def _may_have_flag(text: str) -> bool:
-    """Say whether any word starts with a hyphen. If none does, the slow compile of the _CODE_FLAG regex is skipped."""
+    """Say whether any word starts with a hyphen. If none does, the caller skips the slow re.compile of _CODE_FLAG."""
     return any(not before[-1:].isalnum() for before in text.split("-")[:-1])
 
 

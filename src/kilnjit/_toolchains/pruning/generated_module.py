@@ -32,7 +32,7 @@ _EXTENSION_HEADER = "#include <torch/extension.h>\n"
 def rewritten(workspace: Workspace, command: Sequence[str]) -> bytes | None:
     """Return the source's text with the module rewritten, or None if it has no generated module."""
     recipe = workspace.recipe
-    # The new module uses precompiled pybind11 casters (see support.py). An -include header could define different ones.
+    # The new module uses precompiled pybind11 casters (see support.py). An -include header could define other casters.
     if any(word.startswith(preprocessor_flags.FORCED_INCLUDES) for word in command):
         return None
     includes, text = recipe.split_implicit_includes(recipe.sources[0])
@@ -51,14 +51,14 @@ def without_headers(workspace: Workspace, command: Sequence[str]) -> bytes | Non
     users_text, start, definitions = text.rpartition(_NEW_START)
     code = re.sub(_NEEDLESS_INCLUDE, "", code_of(users_text))
     statements = [statement for statement in code.split(";") if statement.strip()]
-    # Require a Tensor in each signature. Any other declaration might redeclare a C function from the omitted headers.
+    # Each signature must mention Tensor. Any other declaration might clash with a C function in the omitted headers.
     if not all(re.fullmatch(_DECLARATION, statement) and "Tensor" in statement for statement in statements):
         return None
     return _TYPES + re.sub(_NEEDLESS_INCLUDE.encode(), b"", users_text) + start + definitions
 
 
 def suits(workspace: Workspace, unit: Unit) -> bool:
-    """Say whether this pruned unit is sure to use the same pybind11 casters as the support object."""
+    """Say whether this source is sure to use the same pybind11 casters as the precompiled object from support.py."""
     if unit.module_name or support.PYBIND11 not in unit.usable_support:
         return False
     later_text = b"".join(map(workspace.read, unit.parts[1:]))

@@ -1,4 +1,4 @@
-"""Builds one object file from a torch extension's pruned host code and two sorts of helper object.
+"""Builds one object file from helper objects and a torch extension's host code, pruned of unused declarations.
 
 *Support objects* hold precompiled torch functions (support.py). Another object holds the module name (module_name.py).
 """
@@ -46,7 +46,7 @@ class HostObject:
         unit.prune()
 
     def compile(self, compile_own_code: Callable[[], object], support_names: Sequence[str], name: str | None) -> None:
-        """Compile the host code, these support objects, and the object for the module's `name`, all in parallel."""
+        """Compile the host code, the named support objects, and the object for the module's `name`, in parallel."""
         self._support_names = support_names
         self._module_name = name
         jobs = [functools.partial(self.support.compile, support_name) for support_name in support_names]

@@ -28,8 +28,8 @@ class UsesPoisonedMacro(Exception):
 
 class Preprocessor(NamedTuple):
     command: Sequence[str]
-    # Macros whose -D flags were removed from the command, so that more builds can share a layer. No header may use
-    # them: `#pragma GCC poison` reports any use, even through `##`.
+    # Macros whose -D flags were removed from the command, so that more builds can share a layer. That is valid only if
+    # no header uses these macros. `#pragma GCC poison` reports any use, even through `##`.
     poisoned: Sequence[str]
 
 
@@ -61,7 +61,7 @@ def obtain(
         except CompileError as error:
             if _POISON_ERROR not in error.log:
                 raise
-            branch.write(layer.poison_error, os.fsencode(error.log))  # Cache the failure, so that no build retries.
+            branch.write(layer.poison_error, os.fsencode(error.log))  # Cached, so later builds skip this attempt.
 
     base_state = [digest(workspace.read(name)) for name in (base.macros, base.once_only, base.remap)] if base else []
     workspace.stages.obtain(workspace, "torch-headers", [*preprocessor, headers, base_state], list(layer), make)

@@ -1,7 +1,7 @@
-"""Lists the libraries whose headers may be pruned: torch, pybind11, Python, the standard libraries and CUDA's.
+"""Lists the headers that may be pruned of unused code: those of torch, pybind11, Python, CUDA and standard C and C++.
 
-The list is limited to what tests can cover. Any other header is kept whole, even if it is beside a listed one, because
-unreferenced code can have effects, such as registering a class. native/pruner/libraries.h describes the patterns.
+The list is limited to what tests can cover. Any other header is kept whole, even in the same folder, because
+unreferenced code can have effects, such as registering a class. native/pruner/libraries.h describes the pattern syntax.
 """
 
 from __future__ import annotations

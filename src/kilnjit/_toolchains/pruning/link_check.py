@@ -1,4 +1,4 @@
-"""Asks the linker whether pruning has dropped a definition that an object needs."""
+"""Asks the linker whether pruning (removing unused code from headers) has dropped a definition that is needed."""
 
 from __future__ import annotations
 

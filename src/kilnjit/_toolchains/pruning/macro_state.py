@@ -12,8 +12,8 @@ from collections.abc import Iterable, Set
 from kilnjit._system import threads
 
 _PROBE_START = b"kilnjit_probe"
-# After `#pragma pop_macro`, -dD prints #undef even if the pop restored an earlier definition. torch pops these macros.
-# To learn their real values, we append a *probe*: a line that expands them.
+# After `#pragma pop_macro`, -dD prints #undef even if the pop restored an earlier definition. torch's headers pop the
+# macros below. To learn their real values, we append a *probe* to the source: a line that expands them.
 _PROBED_MACROS = (b"_XOPEN_SOURCE", b"_POSIX_C_SOURCE")
 PROBE = b" ".join([_PROBE_START, b"__COUNTER__", *_PROBED_MACROS]) + b"\n"  # Append this to the source.
 

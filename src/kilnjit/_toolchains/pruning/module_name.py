@@ -29,7 +29,6 @@ extern "C" __attribute__((visibility("default"))) void* PyInit_{name}() {{ retur
 
 
 def of(command: Sequence[str]) -> str | None:
-    """Return the module's name from the command's -DTORCH_EXTENSION_NAME= flag, or None."""
     names = [word.removeprefix(f"-D{MACRO}=") for word in command if word.startswith(f"-D{MACRO}=")]
     return names[-1] if names and re.fullmatch(r"\w+", names[-1], re.A) else None
 
@@ -44,7 +43,7 @@ def removed_from(preprocessed: bytes, name: str) -> bytes | None:
         return None
     start, end = found[0].start(), found[-1].end()
     expansion = preprocessed[start:end]
-    # A macro expands to one line, though line markers may split that line. A longer span would include user code.
+    # A macro expands to one line, though line markers may split it. A span of several lines would include user code.
     line_numbers = set(re.findall(_LINE_MARKER, expansion))
     if len(line_numbers) > 1 or b"\n" in re.sub(_LINE_MARKER, b"", expansion) or b"PyInit_" not in expansion:
         return None

@@ -42,9 +42,9 @@ def preprocess(workspace: Workspace, name: str, command: Sequence[str], unit: st
     `command` is the preprocessor with its flags.
     """
     if workspace.recipe.framework:
-        command = [*command, "-dD"]  # The pruner must know which macros the user's files define.
+        command = [*command, "-dD"]  # Keep #define lines: native/pruner must know which macros the user defines.
     if headers := headers_of(workspace.recipe.sources[0].text):
-        with ignoring_errors():  # If the source is at fault, the plain run below gives the usual message.
+        with ignoring_errors():  # If the source has an error, the ordinary preprocessor run below reports it.
             if parts := _preprocess_after_prefix(workspace, name, command, unit, headers):
                 return parts
     layers.run_preprocessor(workspace, command, unit, f"{name}.whole.ii")
@@ -88,7 +88,7 @@ def _obtain_prefix(workspace: Workspace, name: str, command: Sequence[str], head
         poisoned = sorted({module_name.MACRO, *left_out})
         shared_command = _shareable(command, poisoned)
         # `#pragma GCC poison` detects any use of these macros by a header, but not a use inside a -D definition.
-        # So skip this attempt if a remaining flag mentions one.
+        # So skip this attempt if a remaining flag mentions one of the macros.
         if set(poisoned).isdisjoint(re.findall(r"\w+", " ".join(shared_command))):
             with contextlib.suppress(UsesPoisonedMacro):
                 return _obtain_layers(workspace, name, Preprocessor(shared_command, poisoned), headers)

@@ -35,7 +35,6 @@ def joined(words: Iterable[str]) -> list[str]:
 
 
 def searched_folders(words: Iterable[str], flags: tuple[str, ...] = _SEARCH) -> Iterator[str]:
-    """Yield the folder argument of each occurrence of `flags` in `words`."""
     rest = iter(words)
     for word in rest:
         if flag := next((flag for flag in flags if word.startswith(flag)), None):

@@ -1,4 +1,4 @@
-"""Runs kilnjit-pruner, whose source and options are in native/pruner."""
+"""Runs kilnjit-pruner, which removes unused declarations from preprocessed C++. See native/pruner for its options."""
 
 from __future__ import annotations
 

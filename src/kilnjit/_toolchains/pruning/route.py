@@ -1,4 +1,4 @@
-"""Decides whether a source may be compiled with pruned headers, and whether pruning caused a compile error."""
+"""Decides whether unused declarations may be *pruned* from a source's headers, and whether pruning caused an error."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from kilnjit.errors import CompileError, InterruptedBuildError
 # A host compiler flag is safe for pruning if it matches _KNOWN_FLAG and does not match _EXCEPTION.
 _KNOWN_FLAG = r"-(f|g|m|O|W|w$|std=|pthread$|pipe$|pedantic|-param|-sysroot=)"
 _EXCEPTION = r"-(f(lto|keep-|modules|plugin|no-implicit|no-weak|directives|preprocessed|debug-cpp|\w+-charset)|Wp,)"
-# Syntax errors and unknown names. These cannot come from a pruned overload, so restoring the names rules out pruning.
+# Syntax errors and unknown names. Pruning can cause these only by removing the very names that they mention. So if the
+# error persists once those names are restored, pruning is not the cause.
 _ABOUT_SYNTAX = r"^expected |^missing (closing|terminating)|^stray |^unrecognized token"
 _ABOUT_NAME_OR_SYNTAX = (
     r"identifier .* is undefined|has no member|was not declared|is not a member of|has not been declared"
@@ -33,11 +34,11 @@ def check_compiler(compiler: Compiler, flags: Sequence[str]) -> None:
         raise FullBuildNeeded("its host compiler is not g++")
     for flag in preprocessor_flags.without(flags):
         if not re.match(_KNOWN_FLAG, flag) or re.match(_EXCEPTION, flag):
-            raise FullBuildNeeded(f"the flag {flag} might give a pruned source another meaning")
+            raise FullBuildNeeded(f"the flag {flag} is not known to be safe with pruned headers")
 
 
 def compile_units(workspace: Workspace, units: Sequence[Unit], compile: Callable[[], None]) -> None:
-    """Call `compile` for these pruned units. Raise CompileError only if the unpruned text would fail too.
+    """Call `compile` for these pruned sources. Raise CompileError only if the unpruned text would fail too.
 
     After a syntax error or an unknown name in the user's files, restore all declarations of the names involved, and
     retry. If the error persists, it is real. Most other errors raise FullBuildNeeded.
@@ -67,7 +68,7 @@ def _error_about_names(error: CompileError, workspace: Workspace) -> Diagnostic:
     first_line = str(error).partition("\n")[0]
     problem = f"its pruned source did not compile ({first_line})"
     found = diagnostics.errors(error.log)
-    # An error in a kernel's glue is real: the glue names only the user's declarations, which are never pruned.
+    # An error in a kernel's generated binding is real: it names only the user's declarations, which are never pruned.
     if found and found[0].file.startswith(glue_text.FILE_PREFIX) and workspace.recipe.is_device_code:
         return found[0]
     if not found or not workspace.is_users_file(found[0].file):

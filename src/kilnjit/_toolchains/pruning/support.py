@@ -1,7 +1,7 @@
 """Builds *support objects*, which hold the inline functions of torch's headers that most extensions use.
 
 The objects are compiled once, from support_sources/. If a source needs a function whose text exactly matches one in a
-support object, the pruner keeps only the declaration, and the source is linked with that object.
+support object, native/pruner removes that function's body from the source, which is then linked with the object.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ NAMES = (TORCH, PYBIND11)
 EFFECTS = "support.effects"  # Holds the side effects of including torch/extension.h, such as initialisers.
 
 _SOURCES = f"{PACKAGE_LINK}/_toolchains/pruning/support_sources"
-# These are preprocessed in one run. torch.cpp precedes torch/extension.h, or it would pull in far more functions.
+# These are preprocessed in one run. torch.cpp would pull in far more functions if it followed torch/extension.h.
 _PARTS = [
     f'#include "{_SOURCES}/common.h"\n'.encode(),
     f'#include "{_SOURCES}/torch.cpp"\n'.encode(),
@@ -37,7 +37,7 @@ _ENTERED_FILE = rb'\n# 1 ("[^"\n]*") 1'
 _MACRO_OF_NVCC = r"__(CUDACC|NVCC|CUDA_ARCH|CUDA_API)"
 # These flags change nothing in a support object.
 _IRRELEVANT_FLAG = r"-(O|W|w$|pipe$|pthread$|pedantic|m64$|fPIC$|fopenmp|fdiagnostics|fmax-errors|ftemplate-)"
-# These flags affect only arithmetic and speed. Optimised support objects do no arithmetic, so they omit the flags.
+# These flags affect only arithmetic and speed. Optimised support objects do no arithmetic, so are built without them.
 _TUNING_FLAG = (
     r"-m(arch|tune|cpu|avx|sse|fma|f16c|bmi|popcnt)"
     r"|-f(no-)?(fast-math|math-errno|unsafe-math|finite-math|fp-contract|unroll|tree-|inline|omit-frame)"
@@ -59,7 +59,7 @@ class Support:
         code_flags.sort(key=lambda flag: flag.startswith("-std="))  # Normalise: nvcc passes -std= in another position.
         self._command = [*compiler.command, "-fPIC", "-O1" if self._is_optimised else "-O0", *code_flags]
 
-    @giving_up_on_errors("the headers do not suit the support objects")
+    @giving_up_on_errors("torch's common inline functions could not be prepared for precompiling")
     def prepare(self) -> None:
         """Write the source of each support object, and the lists that the pruner reads with `--support NAME`."""
         framework = self._workspace.recipe.framework
@@ -71,12 +71,11 @@ class Support:
         macros = {flag: preprocessor_flags.macro_of(flag) or "" for flag in users_flags}
         users_flags = [flag for flag in users_flags if not re.match(_MACRO_OF_NVCC, macros[flag])]
         if any(macros[flag] in seen for flag in users_flags):
-            # The headers test one of the user's macros. Defining it may expose tests of others, so pass them all.
+            # The headers test one of the user's macros. With it defined, they may test others, so pass every macro.
             self._obtain_sources([*flags, *users_flags])
 
-    @giving_up_on_errors("a support object did not compile")
+    @giving_up_on_errors("torch's common inline functions could not be precompiled")
     def compile(self, name: str) -> None:
-        """Compile the support object `name` to NAME.o."""
         flags = ["-ffunction-sections", "-fdata-sections", "-pipe", "-w"]
         command = [*self._command, *flags, "-c", f"{name}.ii", "-o", f"{name}.o"]
         self._workspace.run_cached(f"{name}-object", command, [f"{name}.ii"], [f"{name}.o"])
@@ -118,7 +117,7 @@ class Support:
             workspace.write(f"{name}.macros", macros)
             workspace.write(f"{name}.headers", headers)
 
-        # Optimised code must be able to inline functions such as Tensor's methods, so keep them out of the object.
+        # An optimised build must be able to inline Tensor's methods and the like, so then leave them out of the object.
         folders = ["/torch/csrc/"] if self._is_optimised else ["/c10/", "/ATen/", "/torch/"]
         torch_options = [word for folder in folders for word in ("--make-support", folder)]
         pybind11_options = ["--make-support", "/pybind11/", "--whole", "/pybind11/"]

@@ -18,7 +18,7 @@ class Unit:
         self.command = command
         self.output = output
         self._kept_names: set[str] = set()
-        self.uses_support = False
+        self.uses_support = False  # Whether to take common inline functions from precompiled objects (support.py).
         self.parts: list[str] = []  # The files that together hold the unpruned text.
         self.usable_support: list[str] = []
         self.needed_support: list[str] = []

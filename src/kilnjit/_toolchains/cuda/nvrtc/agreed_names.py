@@ -1,4 +1,4 @@
-"""The names that mean the same under NVRTC and nvcc. tests/toolchains/cuda/test_auto_meaning.py verifies this."""
+"""The C++ names that behave the same under NVRTC and nvcc, as tests/toolchains/cuda/test_auto_meaning.py verifies."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ TRIVIALITY_TRAITS = frozenset(
     "is_trivially_copyable is_trivially_copy_assignable has_unique_object_representations".split()
 )
 
+# The suffixes _OF_ONE and _OF_TWO give the number of arguments.
 MATH_OF_ONE = """
     abs acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 fabs floor ilogb isfinite isinf
     isnan labs lgamma llabs llrint llround log log10 log1p log2 logb lrint lround nearbyint rint round signbit sin
@@ -58,7 +59,6 @@ _INTEGER_TYPE = r"u?int(_least|_fast)?(8|16|32|64|ptr|max)"
 
 
 def stem(name: str) -> str:
-    """Strip the `_v` or `_t` suffix from a name such as `is_same_v` or `decay_t`."""
     return re.sub(r"_[tv]$", "", name)
 
 

@@ -1,4 +1,4 @@
-"""One attempt to compile a unit in an NVRTC worker, using the worker's precompiled header (PCH) if there is one."""
+"""One attempt to compile a source in an NVRTC worker process, with the worker's precompiled header (PCH) if any."""
 
 from __future__ import annotations
 
@@ -24,8 +24,6 @@ _PCH_ERROR = "precompiled"
 
 
 class DeviceCode(NamedTuple):
-    """What NVRTC or nvcc has compiled."""
-
     binary: bytes
     ptx: bytes
 
@@ -35,8 +33,8 @@ class NvrtcUnit(NamedTuple):
 
     flags: list[str]
     head: str  # The #include lines. Only these go into a PCH.
-    bindings: str
-    has_includes: bool  # The source may need more than NVRTC has built in.
+    bindings: str  # Generated code that instantiates the requested kernels and exposes them to Python.
+    has_includes: bool  # The source may need declarations that NVRTC does not have built in.
     use_pch: bool
     may_drop_variables: bool
 
@@ -62,7 +60,7 @@ class Attempt:
         return self._compile(unit)
 
     def _obtain_pch(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Reason | None:
-        """Give the worker a PCH. Return None if it came from the cache, or else the outcome of compiling it."""
+        """Give the worker a PCH. Return None if the PCH came from the cache, or else the outcome of compiling it."""
         entry = self.stored_entry = stored_pch.entry_for(self.worker, self.workspace)
         if not entry:
             return self._make_pch(unit)
@@ -70,7 +68,7 @@ class Attempt:
             restored = stored_pch.restore(entry, self.worker, self.workspace)
             if isinstance(restored, worker_pool.Precompiled):
                 self.worker.precompiled = restored
-                self.worker.has_compiled = True  # The pool will now lend this worker only for this PCH.
+                self.worker.has_compiled = True  # The pool now lends this worker only to compiles that use this PCH.
                 return None
             if restored is stored_pch.Absence.NOT_YET_MADE:
                 start_ns = time.time_ns()
@@ -78,16 +76,16 @@ class Attempt:
                 if self.worker.precompiled:
                     stored_pch.store(entry, self.worker, self.worker.precompiled, start_ns)
                 return outcome
-        return self._make_pch(unit)  # The PCH is too small to cache, so make it outside the lock.
+        return self._make_pch(unit)  # The PCH is too small to cache, so make it without the entry's lock.
 
     def _make_pch(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Reason:
-        # NVRTC 13.0 can crash on a PCH from a compile that also instantiated kernels, so bind no kernels here.
+        # NVRTC 13.0 can crash on a PCH from a compile that also instantiated kernels, so request no kernels here.
         return self._compile(unit._replace(bindings=glue.bindings(self.source, [])))
 
     def _compile(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Reason:
         worker = self.worker
         workspace = self.workspace
-        for name in os.listdir(worker.folder):  # Replace the last build's links and sources with this build's.
+        for name in os.listdir(worker.folder):  # Remove the last build's symlinks and sources.
             if name.startswith(LINK_PREFIX):
                 scratch.remove(os.path.join(worker.folder, name))
         workspace.populate(worker.folder)
@@ -147,11 +145,12 @@ class Attempt:
             flags[0] = flags[0].replace("-arch=sm_", "-arch=compute_")
         if unit.use_pch:
             flags.append(f"--use-pch={stored_pch.FILE}" if has_pch else f"--create-pch={stored_pch.FILE}")
-        # NVRTC misreads a byte order mark and lone CRs. Decoding fixes the source, and observer.c fixes the headers.
+        # NVRTC misreads a byte order mark and lone CRs. Decoding removes both from the source. In headers,
+        # they are removed by native/tools/observer.c, which is preloaded into the worker.
         text = io.TextIOWrapper(io.BytesIO(self.source.text), "utf-8-sig", "surrogateescape").read()
         text = text.replace("\0", " ")  # NVRTC takes a C string, which would end at the first NUL.
         # After a failed compile with a PCH, the worker's next compile can crash. A failed batch of kernels is retried
-        # in halves, so compile a batch in a fork to keep the worker usable. For one kernel, skip the fork to save time.
+        # in halves, so compile a batch in a forked child to keep the worker usable. One kernel is not worth a fork.
         is_batch = len(self.recipe.entries or ()) > 1
         return {
             "action": "compile",

@@ -1,4 +1,4 @@
-"""Compiles kernels with NVRTC, and reuses a precompiled header (PCH) from one variant to the next."""
+"""Compiles kernels with NVRTC, and reuses one precompiled header (PCH) for all instantiations of a template."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _PLANTED_ERRORS = (
 
 
 def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> DeviceCode:
-    """Compile the recipe's only source. Raise OtherMeaningError if the build should fall back to nvcc."""
+    """Compile the recipe's only source. Raise OtherMeaningError if nvcc's result would behave differently."""
     must_match_nvcc = workspace.has_fallback
     if must_match_nvcc and nvrtc.nvcc_macros and (obstacle := host_code.find(recipe.sources[0].text)):
         message = f"{recipe.sources[0].name}(1): error: it has {obstacle}, which NVRTC cannot build"
@@ -43,7 +43,7 @@ def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindi
 
 
 def _compile_as_nvcc(unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace) -> DeviceCode:
-    """Compile the unit with NVRTC. Raise OtherMeaningError if nvcc would generate different code."""
+    """Compile the unit with NVRTC. Raise OtherMeaningError if the source may behave differently under nvcc."""
     result = None
     cause = ""
     adjustments = Adjustments()
@@ -66,7 +66,7 @@ def _compile_as_nvcc(unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace) -> Dev
 
 
 def _cause_of_planted_error(log: str) -> str:
-    """Explain an error that kilnjit's own headers have caused, or return "" if the log has none."""
+    """Explain an error that kilnjit's own headers have caused, or return "" if the log has no such error."""
     if assertion := re.search(r'"kilnjit_differs: (.*?)"', log):
         return f"it uses {assertion[1]}, which differs under NVRTC"
     for pattern in _PLANTED_ERRORS:
@@ -82,8 +82,8 @@ def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bi
     users_part_of_bindings = re.sub(r"#include <kilnjit/detail/bind_(std|defaults)\.h>", "", bindings)
     all_text = source.text + os.fsencode(" ".join([users_part_of_bindings, *other_flags]))
 
-    # kilnjit_prelude.h costs a third of a small kernel's compile time, and a kernel without includes does not need it.
-    # Using the CUDA runtime or offsetof counts as an include, because the prelude declares them.
+    # kilnjit_prelude.h costs a third of a small kernel's compile time, so skip it for a source without includes.
+    # Using the CUDA runtime or offsetof counts as an include, because kilnjit_prelude.h declares them.
     has_extra_headers = head.count("#include") > 2  # `head` always has two includes: bind.h and the user's source.
     has_includes = has_extra_headers or bool(re.search(rb"include|import|embed|\bcuda[A-Z]|offsetof", all_text))
     if has_includes and any(os.path.exists(f"{folder}/crt/host_defines.h") for folder in nvrtc.includes):
@@ -95,7 +95,7 @@ def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bi
             head = "#include <kilnjit_as_nvcc.h>\n" + head
     head = "#include <kilnjit_marker.h>\n" + head
     if not has_includes and not re.search(rb"\b(tex|surf|CU|cuda)", all_text):
-        flags.append("--minimal")  # Skip texture and runtime declarations: a sixth of a small compile's time.
+        flags.append("--minimal")  # Skips texture and runtime declarations, saving a sixth of a small compile.
 
     is_variant = any("<" in entry for entry in recipe.entries or ())
     is_plain_cubin = recipe.is_device_code and not recipe.is_relocatable

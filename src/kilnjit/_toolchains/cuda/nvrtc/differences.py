@@ -1,7 +1,7 @@
 """Detects code that behaves differently under NVRTC and nvcc, so that compiler="auto" can switch to nvcc.
 
-Most differences make NVRTC fail, and nvcc then takes over. The headers in stdlib/ fix or reject the differences that
-depend on types. This module searches the source text for the remaining ones, and chooses nvcc when in doubt.
+Most differences make NVRTC fail, and nvcc then takes over. Differences that depend on C++ types are fixed, or turned
+into errors, by the headers in stdlib/. This module searches the source text for the rest, and picks nvcc when in doubt.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from kilnjit._toolchains.workspace import Workspace
 
 _RESERVED_NAME = re.compile(r"_[_A-Z]")
 _NVRTCS_OWN_MACRO = "__CUDACC_RTC"
-# Macros that only nvcc's C library defines. They are hard-coded because nvcc may not be installed.
+# Macros that the host's C library defines under nvcc, but NVRTC lacks. Hard-coded, since nvcc may not be installed.
 _NVCCS_OWN_MACROS = re.compile(r"BYTE_ORDER|(BIG|LITTLE)_ENDIAN|M_[A-Z_0-9]+[a-z]\w*")
 _CONDITIONALS = ("if", "ifdef", "ifndef", "elif", "elifdef", "elifndef")
 _DEFINED_TEST = re.compile(r"\bdefined[\s(]+\w+")
 
-# NVRTC ignores these attributes and pragmas, with a warning at most. It supports `packed` only in __attribute__.
+# NVRTC ignores these attributes and pragmas, with a warning at most. It honours __attribute__((packed)), though.
 _IGNORED_BY_NVRTC = re.compile(
     r"\b_*(vector_size|scalar_storage_order|ms_struct|push_macro|no_unique_address)_*\b"
     r"|\bgnu_*\s*::?\s*_*(packed|aligned|mode|cleanup)"
@@ -36,7 +36,7 @@ _AFTER_BRACE = re.compile(r"\}(?=(?:\s|#.*)*+(\w+)([^;{}]*))")
 _ALIGNING_MACROS = frozenset({"__align__", "__builtin_align__", "CUTE_ALIGNAS"})
 _ATTRIBUTE_WORDS = _ALIGNING_MACROS | {"__attribute__", "__attribute"}
 _LAYOUT_WORDS = _ALIGNING_MACROS | {"aligned", "__aligned__", "packed", "__packed__", "mode", "__mode__"}
-# NVRTC drops the comma of `, ##__VA_ARGS__` if the arguments are empty, but nvcc only if they are omitted entirely.
+# Given `#define F(x, ...) g(x, ##__VA_ARGS__)`, both compilers drop the comma for `F(1)`, but only NVRTC for `F(1,)`.
 _PASTED_COMMA = re.compile(r",\s*##")
 # `, ##` is harmless in a printf call: a comma that nvcc kept would be a syntax error, not a silent difference.
 _PASTED_COMMA_IN_PRINTF = re.compile(r"\bprintf\s*\([^()\n]*,\s*##")
@@ -44,7 +44,7 @@ _PASTED_COMMA_IN_PRINTF = re.compile(r"\bprintf\s*\([^()\n]*,\s*##")
 _OTHER_VALUES = frozenset({"signaling_NaN", "traps", "max_align_t", "__CUDACC_VER_BUILD__"})
 _UNDERLYING_TYPE = frozenset({"underlying_type", "underlying_type_t", "__underlying_type"})
 _WIDE_INTEGERS = frozenset({"__int128", "__int128_t", "__uint128_t"})
-# Each name acts as under nvcc only if our version of its header (stdlib/) is included. Else it may be libcu++'s own.
+# Name -> header in stdlib/ that makes the name match nvcc. Without that header, the source may get libcu++'s version.
 _GUARDED_BY_HEADER = {
     "numeric_limits": "limits",
     "array": "array",
@@ -53,7 +53,7 @@ _GUARDED_BY_HEADER = {
 # Captures each name in `std`, but not those in `cuda::std`.
 _STD = re.compile(r"(?<!cuda::)\bstd\s*::\s*(\w+)")
 _STD_AS_NAMESPACE = re.compile(r"\bnamespace\s+(\w+\s*=\s*)?(::)?std\b|#\s*define\s+\w+\s+(::)?std\b(?!::)")
-# With libcu++, a class derived from optional may put members in optional's padding. Under nvcc, the layout differs.
+# With libcu++, a class derived from optional may put members in optional's padding, unlike under nvcc.
 _OPTIONAL_AS_BASE = re.compile(r"(?:\b(?:public|protected|private)|(?<!:):)\s*std::optional\b")
 # An enum without an explicit underlying type is signed under NVRTC, and unsigned under nvcc.
 _UNTYPED_ENUM = re.compile(r"\benum\b\s*(?!class\b|struct\b)\w*\s*\{")
@@ -74,7 +74,7 @@ _CONTEXT_LENGTH = 80
 class NvrtcDifference(NamedTuple):
     text: str  # A clause, such as "it uses std::tuple, which may differ under NVRTC".
     # True if NVRTC's build is an acceptable fallback should nvcc fail. That holds if only the standard library differs,
-    # but not if NVRTC skips a branch or ignores an attribute.
+    # but not if NVRTC takes a different #if branch or ignores an attribute.
     is_valid_alone: bool = False
 
 
@@ -121,7 +121,7 @@ def find(
         return NvrtcDifference("it has a macro with `, ##`, which NVRTC may expand differently")
     if use := _library_use(files, workspace):
         return NvrtcDifference(f"it uses {use}, which may differ under NVRTC", is_valid_alone=True)
-    if nvrtcs_own and nvcc_macros:  # Without nvcc, the source's NVRTC branch is the right one to use.
+    if nvrtcs_own and nvcc_macros:  # If nvcc is not installed, the source's #if branch for NVRTC is the right one.
         return NvrtcDifference(f"it tests {min(nvrtcs_own)}", is_valid_alone=True)
     return None
 
@@ -132,7 +132,7 @@ def _differing_macro(tested: set[str], files: list[_FileFacts], nvcc_macros: Cal
         is_compilers = _RESERVED_NAME.match(name) and not agreed_names.NOT_NVRTCS.fullmatch(name)
         if _NVCCS_OWN_MACROS.fullmatch(name) or (is_compilers and not _is_users_macro(name, files)):
             return name
-    if doubtful and nvcc_macros:  # Run nvcc only when its macros matter.
+    if doubtful and nvcc_macros:  # `nvcc_macros()` may run nvcc, so call it only if a name is in doubt.
         return min(doubtful & set(nvcc_macros()), default="")
     return ""
 
@@ -157,7 +157,7 @@ def _library_use(files: list[_FileFacts], workspace: Workspace) -> str:
         return min(other_values)
     stems = {agreed_names.stem(name) for name in names if name.startswith(("is_", "has_")) or "integral" in name}
     if names & _UNDERLYING_TYPE and any(file.has_untyped_enum for file in files):
-        return "the underlying type of an enum that states none"
+        return "the underlying type of an enum that does not declare one"
     if names & _WIDE_INTEGERS and (traits := stems & agreed_names.INTEGER_TRAITS):
         return f"{min(traits)} and __int128"
     if names & {"pair", "make_pair"} and (traits := stems & agreed_names.TRIVIALITY_TRAITS):

@@ -18,7 +18,7 @@ def find(source: bytes) -> str:
     code = tokens.code_of(source)
     depth = 0
     position = 0
-    for directive in re.finditer(tokens.DIRECTIVE, code + "\n#"):  # The extra "#" makes the loop check the last lines.
+    for directive in re.finditer(tokens.DIRECTIVE, code + "\n#"):  # The extra "#" covers code after the last directive.
         if depth == 0:
             if "<<<" in code[position : directive.start()]:
                 return "a launch"

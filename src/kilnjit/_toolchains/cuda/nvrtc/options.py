@@ -1,4 +1,4 @@
-"""Translates a recipe, whose flags are written for nvcc, into NVRTC's options."""
+"""Translates a recipe (the description of one build), whose flags are written for nvcc, into NVRTC's options."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def for_recipe(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace) -> list[str]:
 def _translate(flags: Sequence[str]) -> Iterator[str]:
     """Translate nvcc's flags for NVRTC. A flag and its value become one word.
 
-    An unknown flag is passed through. NVRTC then fails, and nvcc takes over.
+    Any other flag is passed through. If NVRTC rejects that flag, compiler="auto" falls back to nvcc.
     """
     rest = iter(flags)
     for flag in rest:

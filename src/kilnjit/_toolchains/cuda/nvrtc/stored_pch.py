@@ -1,7 +1,7 @@
 """Stores an NVRTC worker's precompiled header (PCH) in the cache, so that later processes can reuse the PCH.
 
-A PCH contains pointers, so it works only if address randomisation is off. NVRTC ignores a PCH that was made at
-different addresses, and parses the headers as usual.
+A PCH contains pointers, so another process can use it only if address randomisation is off. If the process that made
+the PCH had a different memory layout, NVRTC ignores the PCH and parses the headers as usual.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def entry_for(worker: Worker, workspace: Workspace) -> LargeFile | None:
 
 
 def stamps(seen: Observation, workspace: Workspace) -> bytes:
-    """Return the stamps (stat results) of the files that were read, and of the paths that were tried but missing."""
+    """Return the stamps (stat results) of the files that were read, and of the paths looked for but not found."""
     return file_state.stamps(sorted(seen.read | seen.missing), workspace.links)
 
 

@@ -23,7 +23,7 @@ _TOOLKIT_LANDMARK = "cuda_runtime_api.h"
 # NVIDIA's headers have one of these words near the top. A user's own header in an NVIDIA folder does not.
 _NOTICES = (b"NVIDIA", b"LLVM", b"automatically generated")
 _NOTICE_BYTES = 2048
-# The only trusted DeepGEMM header. It has an #if for NVRTC, but only to choose between __host__ and __device__.
+# The only trusted header of the DeepGEMM library. Its #if for NVRTC only chooses between __host__ and __device__.
 _DEEP_GEMM_HEADER = "/deep_gemm/common/compile.cuh"
 
 
@@ -42,7 +42,7 @@ def other_headers(workspace: Workspace) -> Iterator[str]:
 
 
 def _is_in_cccl(path: str) -> bool:
-    """Say whether a header is in CCCL, by path alone: CCCL has too many files to open, and some lack a notice."""
+    """Say whether a header is in CCCL, by path alone: CCCL has too many files to open, and some lack _NOTICES."""
     parts = path.split("/")[1:]
     if parts[0] == "cccl":
         parts = parts[1:]

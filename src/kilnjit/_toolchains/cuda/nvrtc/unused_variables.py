@@ -1,4 +1,4 @@
-"""Removes unused library variables from a kernel's binary.
+"""Removes from a kernel's binary the unused variables that libraries' headers define.
 
 NVRTC always emits every static constant that the headers declare, and CUTLASS declares about a thousand. So we have
 NVRTC produce PTX, delete the unused variables from the PTX, and assemble it with a ptxas of the same release.
@@ -36,7 +36,7 @@ class Assembler(NamedTuple):
 
 
 def assembler_if_worthwhile(cubin: bytes, ptx: bytes) -> Assembler | None:
-    """Read the Assembler from a build of just the headers. Return None if unrecorded, or few variables are unused."""
+    """Read the Assembler from a cubin of just the headers. Return None if it has none, or few variables are unused."""
     binary = elf.read_elf(cubin, 0)
     if not binary or ptx.count(b"\n") - drop(ptx).count(b"\n") < _WORTHWHILE_COUNT:
         return None
@@ -79,6 +79,6 @@ def assemble(ptx: bytes, ptxas: str, assembler: Assembler, workspace: Workspace)
     """Return the cubin and the log, or None if ptxas fails. The build is then retried with NVRTC's own assembler."""
     command = [ptxas, *assembler.options, workspace.write("trimmed.ptx", ptx), "-o", "trimmed.cubin"]
     with ignoring_errors():
-        finished = workspace.run_apart(command)  # Untracked, since the cache key already covers ptxas's release.
+        finished = workspace.run_apart(command)  # ptxas is not recorded as an input: the cache key covers its release.
         return workspace.read("trimmed.cubin"), workspace.with_real_paths(finished.errors)
     return None

@@ -24,7 +24,7 @@ import sys
 LENGTH_BYTES = 8
 QUERY_PERSONALITY = 0xFFFFFFFF
 ADDR_NO_RANDOMIZE = 0x40000
-PCH_HEAP_BYTES = 2 << 30  # Address space only. The default of 256 MB is too little for all of CUTLASS.
+PCH_HEAP_BYTES = 2 << 30  # Reserves address space, not memory. The default of 256 MB is too little for all of CUTLASS.
 # NVRTC silently treats the byte 0xFF as the end of an in-memory file. A file with that byte is replaced by this text.
 UNREADABLE = b"#error NVRTC cannot read a source that contains the byte 0xFF. Save it as UTF-8.\n"
 
@@ -37,7 +37,7 @@ def load(path: str) -> tuple[ctypes.CDLL, dict[str, object]]:
     nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
     targets = (ctypes.c_int * count.value)()
     nvrtc.nvrtcGetSupportedArchs(targets)
-    # NVRTC opens the builtins library by name, but a wheel's folder is not on the search path. So preload the library.
+    # NVRTC opens the builtins library by name, which fails in a pip wheel's folder. So load it first, by its path.
     builtins = f"{os.path.dirname(os.path.realpath(path))}/libnvrtc-builtins.so.{major.value}.{minor.value}"
     if os.path.exists(builtins):
         ctypes.CDLL(builtins)
@@ -116,7 +116,8 @@ def main() -> None:
             send(description)
             continue
         arguments = request["unit"], request["headers"], request["options"]
-        # A fork shields the worker from a failed compile, and keeps the addresses that a precompiled header needs.
+        # A failed compile in a forked child cannot corrupt the worker. The child has the same addresses as the worker,
+        # so the precompiled header stays valid.
         if not request["fork"]:
             send(compile(nvrtc, *arguments))
         elif os.fork() == 0:

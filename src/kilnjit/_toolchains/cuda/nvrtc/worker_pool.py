@@ -1,4 +1,4 @@
-"""Starts NVRTC workers, sends them requests, and picks an idle one for each compile."""
+"""Starts NVRTC worker processes, sends them requests, and picks an idle one for each compile."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ _pool: workers.Pool[Worker] = workers.Pool(max_idle=4)  # A worker that has comp
 
 
 class Precompiled(NamedTuple):
-    """The files that a worker's precompiled header was made from, and their stamps at that time."""
+    """The files that a worker's precompiled header was made from, and their stamps (stat results) at that time."""
 
     observation: Observation
     stamps: bytes
-    assembler: Assembler | None  # How to run ptxas after dropping the headers' unused variables. None if they are few.
+    assembler: Assembler | None  # How to run ptxas after dropping unused variables. None if too few would be dropped.
     is_borrowed: bool = False  # The header came from the cache, and NVRTC has not yet accepted it.
 
 
@@ -68,10 +68,10 @@ class Worker(workers.WorkerProcess):
     ) -> dict[str, Any] | None:
         """Send a compile request (see worker.py). Return the reply, or None if the worker exited on its idle timeout.
 
-        Afterwards, the observer's log lists exactly the files that this compile read.
+        Afterwards, the log in `self.observer` lists exactly the files that this compile read.
         """
         if not self._has_replied:
-            self.describe(command, label, settings)  # Wait for Python to start, to keep its reads out of the log.
+            self.describe(command, label, settings)  # Wait for the worker's start-up, whose reads must not be logged.
         with contextlib.suppress(FileNotFoundError):  # A worker deletes its folder as it exits.
             self.observer.clear()
         self.has_compiled = True
@@ -124,7 +124,7 @@ def describe(library: str, settings: Settings) -> tuple[dict[str, Any], list[str
     reply = None
     while not reply:  # Retry if the worker has just exited on its idle timeout.
         with borrow(library, settings) as worker:
-            reply = worker.describe([library], "its description", settings)
+            reply = worker.describe([library], "its list of supported GPUs", settings)
     del reply["fixed_address"]
     files = reply.pop("files")
     return reply, files

@@ -1,5 +1,5 @@
-// This function is never called. It lists the calls that most extensions make. The non-template functions that it
-// reaches are compiled once, into an object file that extensions link with. Each extension compiles the rest itself.
+// This function is never called. It lists the calls that most torch extensions make. The non-template functions that
+// these calls reach are compiled once, into an object that extensions link with. Each extension compiles the rest.
 #include "common.h"
 
 inline void kilnjit_common_calls(torch::Tensor x, const torch::Tensor& y, at::IntArrayRef sizes, at::Scalar number) {

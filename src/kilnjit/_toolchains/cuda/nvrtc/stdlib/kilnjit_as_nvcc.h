@@ -8,6 +8,7 @@
 
 namespace kilnjit_math {
 // nvcc promotes a math function's integer arguments to double, but NVRTC uses float. The overloads below match nvcc.
+// Kind<T>::value is 1 for float, 2 for an integer and 4 for double. ORed together, 3 means a mix of float and integer.
 template <class T>
 struct Kind {};
 #define KILNJIT_KIND(type, kind) \
@@ -63,7 +64,7 @@ __device__ __forceinline__ kilnjit_math::IfFloatAndInteger<A, B, C> fma(A a, B b
   return fma(static_cast<double>(a), static_cast<double>(b), static_cast<double>(c));
 }
 
-// NVRTC's pow(x, int) multiplies in x's type, unlike nvcc's. It cannot be overridden, so make such calls ambiguous.
+// Unlike nvcc's, NVRTC's pow(x, int) multiplies in x's type. It cannot be replaced, so make calls fail as ambiguous.
 inline namespace kilnjit_differs {
 __device__ double pow(float, int);
 __device__ double pow(double, int);

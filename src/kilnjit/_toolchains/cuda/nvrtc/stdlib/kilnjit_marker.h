@@ -1,1 +1,2 @@
-// Empty on purpose. Every NVRTC compile includes it, so a log of NVRTC's file reads that lacks it must be incomplete.
+// Empty on purpose. Every NVRTC compile includes this file, so kilnjit knows that its log of NVRTC's file reads is
+// incomplete if this file is missing from the log.

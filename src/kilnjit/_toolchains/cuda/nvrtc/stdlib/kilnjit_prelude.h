@@ -1,4 +1,4 @@
-// Gives NVRTC the declarations that nvcc includes implicitly in every source. Real kernels rely on them.
+// Gives NVRTC the declarations that nvcc includes implicitly in every source. Existing kernels rely on them.
 #pragma once
 
 // NVRTC has no __builtin_offsetof. Unlike libcu++'s fallback, this definition is a constant expression.
