@@ -1,4 +1,4 @@
-"""Adds indirectly used memory to a call staged for the sandbox: global variables, and targets of stored pointers."""
+"""Adds to a sandboxed call the memory that it uses indirectly: global variables, and what stored pointers point to."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def follow_addresses(staged: StagedCall) -> tuple[Pointer, ...]:
 
 
 def add_host_variables(staged: StagedCall) -> None:
-    """Add a region for each variable that a host function may use. `Region.symbol` is the variable's library offset."""
+    """Add a region for each global that a host function may use. `Region.symbol` is the global's offset in the .so."""
     recipe, artifact, entry = staged.origin
     if staged.manifest.launch or not has_variables(artifact):
         return
@@ -89,7 +89,7 @@ def add_host_variables(staged: StagedCall) -> None:
         staged.add_region(VARIABLE_PREFIX + variable.name, region, address)
 
     for variable in image.variables:
-        symbol = image.name_of(variable.node).replace("_ZGV", "_Z", 1)  # Map a static's init guard to the static.
+        symbol = image.name_of(variable.node).replace("_ZGV", "_Z", 1)  # Treat a static's init flag as the static.
         # Skip a local static that no other function uses. Such a static may be an "is configured" flag, which must
         # start as false in the sandbox.
         is_private = symbol.startswith("_ZZ") and variable.node not in reached_by_others
@@ -100,7 +100,7 @@ def add_host_variables(staged: StagedCall) -> None:
         add(variable, "host", _address_of(variable, [item for item in instances if item.meaning == own.meaning]))
 
     if image.device_variables:
-        with staged.callable._mirror.around(is_direct=False):  # Entering updates each copy of a device variable.
+        with staged.callable._mirror.around(is_direct=False):  # Syncs the binaries' copies of device variables.
             names = {use.variable for use in state.sharing.uses_of_function(own, entry)}
         for variable in image.device_variables:
             look_up = functools.partial(own.library.device_variable, int(variable.node))
@@ -109,7 +109,7 @@ def add_host_variables(staged: StagedCall) -> None:
 
 
 def _address_of(variable: Definition, instances: list[Instance]) -> int:
-    """Return a variable's address. A library's binaries all use the copy in the first binary that defines it."""
+    """Return a variable's address. If several of a library's binaries define it, all use the first one's definition."""
 
     def alike(image: HostImage) -> Iterator[Definition]:
         return (item for item in image.variables if (item.name, item.unit) == (variable.name, variable.unit))

@@ -1,4 +1,4 @@
-"""Detects overruns. The margins around an array are filled with a poison byte, so any change is a stray write."""
+"""Detects overruns. The margins around an array hold a known byte (poison), so any change there is a stray write."""
 
 from __future__ import annotations
 

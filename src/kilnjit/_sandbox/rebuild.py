@@ -20,7 +20,7 @@ def load_callable(
 ) -> Function | Kernel:
     """Return the captured function or kernel, built from the capture's sources. `name` selects a different function.
 
-    `edited_source` replaces the source with the same file name. If no name matches, it replaces the entry point's file.
+    `edited_source` replaces the source with the same file name. If none has that name, it replaces the function's file.
     """
     if not manifest.recipe or len(manifest.sources) != len(manifest.recipe.sources):
         raise CaptureError(f"{folder} has no sources to build from.")

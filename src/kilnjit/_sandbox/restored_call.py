@@ -35,7 +35,7 @@ def captured_binary(folder: str, manifest: Manifest) -> bytes:
 
 
 class Memory:
-    """The regions of a call, at their addresses in this process."""
+    """The memory regions that hold a call's arrays, at their addresses in this process."""
 
     def __init__(self, manifest: Manifest, device: Device, addresses: Sequence[int]) -> None:
         self._regions = manifest.regions
@@ -82,7 +82,6 @@ class RestoredCall:
         return Memory(self._manifest, self._device, addresses)
 
     def bind(self, memory: Memory) -> Callable[[], Any]:
-        """Return a function that makes the call on this memory."""
         arguments = [self._pack(argument, memory) for argument in self._manifest.arguments]
         if not self._callable:
             return self._device.bind_foreign_kernel(self._binary, self._manifest, b"".join(arguments))

@@ -1,6 +1,6 @@
 """Manages the sandbox: a child process in which calls can crash or hang without harming the caller.
 
-Requests and replies are pickled. On the host, each request runs in its own fork, so requests cannot affect each other.
+Requests and replies are pickled. Each CPU request runs in its own fork, so such requests cannot affect each other.
 A device context is slow to create, so requests for a device share one context, and the process exits at the first
 fault.
 """
@@ -48,7 +48,7 @@ class Sandbox(workers.WorkerProcess):
         self._variables: dict[str, str] = {}
         self._is_ready = False
         self._key: object = None  # `borrow` reuses an idle sandbox only if this key matches.
-        self.printed = ""  # The end of what the last request printed.
+        self.printed = ""  # What the last request printed. Long output is cut to its tail.
 
     @classmethod
     def borrow(cls, module: str, device: Device, idle_seconds: float) -> contextlib.AbstractContextManager[Sandbox]:
@@ -168,8 +168,8 @@ def serve(answer: Callable[[Any, Device], object], warm_up: Callable[[Device], N
         )
         device.within(loop)
     except Error as error:
-        # The parent passes an identity only for a device that it has open. So the device works, but cannot be shared.
-        unshared = CaptureError(f"another process cannot have its device: {error}")
+        # With an identity (a unique device id), the parent has the device open. So it works, but cannot be shared.
+        unshared = CaptureError(f"the call's device cannot be opened by a second process: {error}")
         send(failure=unshared if identity else portable(error))
     os._exit(0)
 

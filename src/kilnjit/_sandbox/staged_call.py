@@ -14,7 +14,7 @@ class StagedCall(Snapshot):
         super().__init__(step, follows_raw_addresses)
         self.prepare()
         uses = self.variant.array_parameters() if self.variant else {}
-        # Maps a view's name to the name of that array in the operator's declaration.
+        # Maps an array's name in the manifest (its view's name) to its name in the `kilnjit.op`.
         self.array_names: dict[str, str] = {name: use.name for name, use in uses.items()}
         self.scratch_views = tuple(name for name, use in uses.items() if use.is_scratch)
         self.filled_regions: set[int] = set()  # Output regions. They get a fill byte instead of saved contents.
@@ -26,7 +26,7 @@ class StagedCall(Snapshot):
             if len(wanted) == 1 and (fill := wanted.pop()):  # An output that overlaps an input is not filled.
                 regions[index] = region._replace(fill=fill)
                 self.filled_regions.add(index)
-        # To decide which arrays are written, trust the operator's declaration over the C++ types.
+        # To decide which arrays are written, trust the `kilnjit.op` over the C++ parameter types.
         views = tuple(
             view._replace(written=uses[view.name].is_written) if view.name in uses else view
             for view in self.manifest.views

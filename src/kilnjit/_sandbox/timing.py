@@ -37,7 +37,7 @@ def time_limit(seconds: float) -> Iterator[None]:
 def sample(
     device: Device, call: Callable[[], object], seconds: float, prepare: Callable[[], object] | None, is_cold: bool
 ) -> list[float]:
-    """Time `call` repeatedly for about `seconds`, and return each duration. `prepare` counts against that budget."""
+    """Time `call` repeatedly for about `seconds`, and return each duration. `seconds` includes the `prepare` calls."""
     start = time.perf_counter()
     device.time_calls(call, 1, prepare, is_cold)  # The first call warms the device up, and is not counted.
     count = _MIN_COUNT if time.perf_counter() - start > seconds else _FIRST_COUNT

@@ -2,7 +2,7 @@
 
 
 class Counter:
-    """Needs no lock, since Python does not switch threads within `+=`. A lock could also be left held by a fork."""
+    """Needs no lock, since Python does not switch threads within `+=`. A lock could also deadlock a forked child."""
 
     def __init__(self) -> None:
         self.count = 0

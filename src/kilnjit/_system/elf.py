@@ -183,7 +183,7 @@ class Elf:
             name_offset, *fields = struct.unpack_from("<IIQQQQII", self._data, offset)
             return name_offset, Section("", *fields)
 
-        # With 65,280 sections or more, the count and the names' index do not fit, and are stored in section 0's header.
+        # With 65,280 sections or more, these two values overflow the file header, and are in section 0's header.
         _, first = read_header(0)
         if count == 0:
             count = first.size

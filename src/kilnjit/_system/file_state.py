@@ -2,7 +2,7 @@
 
 A file's *state* is a digest of its content, or one of the constants below. The state of a set of files is a dict from
 path to state. A *stamp* is a file's device, inode, size, mtime and ctime. A file with an unchanged stamp is not read
-again. `links` maps the symlink names that may start a path, such as "_kj0", to real folders.
+again. A path may start with a symlink's name, as in "_kj0/add.cu". `links` maps each such name to a real folder.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from kilnjit._system.paths import resolve
 ABSENT = "absent"
 PRESENT = "present"  # The file exists, but its content is not recorded.
 FOLDER = "folder"
-TOOL = "tool:"  # Prefixes the digest of a program that ran, or of a program's configuration file.
+TOOL = "tool:"  # Prefixes the digest of a program that a build ran, or of that program's configuration file.
 LISTING = "listing:"  # Prefixes the digest of the names in a folder.
 SAME_AS = "same:"  # Prefixes a second path. Both paths must lead to the same folder.
 
@@ -146,7 +146,7 @@ def first_change(state: Mapping[str, str], links: Mapping[str, str], seen: bytes
     if current == seen:
         return None, seen
     previous = seen if len(seen) == len(current) else UNTRUSTED * len(state)
-    # Decide now which stamps are too recent to trust. By the end of a slow check, such a stamp could seem old enough.
+    # Decide now which stamps are too recent to trust. After a slow check, they could wrongly look old enough.
     next_seen = trusted(current)
     for (path, expected), old_stamp, new_stamp in zip(state.items(), split(previous), split(current), strict=True):
         if old_stamp == new_stamp:

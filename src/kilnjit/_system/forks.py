@@ -17,7 +17,7 @@ from kilnjit import _core
 def last_words(action: Callable[[], object], seconds: int) -> str:
     """Run `action` in a forked child. Return what the child printed if it crashed or timed out, else ""."""
     with open(_core.memory_file("kilnjit"), "w+b") as output:
-        with warnings.catch_warnings(action="ignore"):  # fork() warns of deadlock. The time limit would end one.
+        with warnings.catch_warnings(action="ignore"):  # fork() warns of deadlocks, but the child has a timeout.
             child = os.fork()
         if child == 0:
             _run_child(action, output.fileno(), seconds)

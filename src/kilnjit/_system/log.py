@@ -1,4 +1,4 @@
-"""Logging and warnings. `logging` is used only if KILNJIT_LOG is set or the program has already imported it."""
+"""Logging and warnings. The `logging` module is used only if it is already imported, or if KILNJIT_LOG is set."""
 
 from __future__ import annotations
 

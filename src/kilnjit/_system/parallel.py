@@ -27,8 +27,8 @@ def check_cancelled() -> None:
 def in_parallel(work: Callable[[T], R], items: Sequence[T], jobs: int) -> list[R]:
     """Call `work` on each item, on up to `jobs` threads, and return the results in order.
 
-    The first failure, or Ctrl-C, cancels the other calls and stops their processes. A ThreadPoolExecutor is not used
-    because it refuses work once the main thread has ended.
+    The first failure, or Ctrl-C, cancels the other calls and stops their subprocesses. A ThreadPoolExecutor is not
+    used because it refuses work once the main thread has ended.
     """
     cancel = threading.Event()
     pending = collections.deque(enumerate(items))
@@ -71,5 +71,4 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T], jobs: int) -> list[R
 
 
 def side_by_side(*calls: Callable[[], R]) -> list[R]:
-    """Run all the calls concurrently through `in_parallel`, and return their results in order."""
     return in_parallel(lambda call: call(), calls, len(calls))

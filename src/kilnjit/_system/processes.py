@@ -46,7 +46,7 @@ class Deadline:
         if time.monotonic() > self._end:
             raise InterruptedBuildError(
                 f"{os.path.basename(command[0])} timed out after {self._seconds:g} s and was stopped. "
-                "Raise KILNJIT_TIMEOUT or timeout= if the build needs longer.",
+                "Increase KILNJIT_TIMEOUT or timeout= if the build needs longer.",
                 command=command,
             )
 
@@ -70,7 +70,7 @@ class Process:
                 _running.add(self)
                 actions = []
                 for number, descriptor in enumerate([*streams, write_end]):
-                    # The dup2 actions overwrite descriptors 0 to 3, so first copy each source above that range.
+                    # The dup2 actions overwrite descriptors 0 to 3, so first duplicate each one to a higher number.
                     copy = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _FIRST_FREE_DESCRIPTOR)
                     cleanup.callback(os.close, copy)
                     actions.append((os.POSIX_SPAWN_DUP2, copy, number))
@@ -185,7 +185,7 @@ def is_readable(descriptor: int, wait_seconds: float) -> bool:
 
 
 def _disown_all() -> None:
-    """In a forked child, close the report pipes. A launcher detects the parent's exit only when its pipe closes."""
+    """In a forked child, close the report pipes. While a pipe stays open, its launcher cannot see the parent exit."""
     for process in list(_running):
         process._disown()
 

@@ -15,7 +15,7 @@ def with_run_paths(binary: bytes, built_paths: Sequence[str], local_paths: Seque
         new = os.fsencode(local_path)
         if old == new or not os.path.isdir(local_path):
             continue
-        # Overwrite the old path in place. Pad a shorter new path with slashes. If it is longer, keep the old one.
+        # Overwrite the old path in place. Pad the new path with slashes. If it does not fit, keep the old path.
         padded = min(new, _short_alias(local_path), key=len).ljust(len(old), b"/")
         found = re.search(re.escape(old) + rb"(?=[:\0])", binary)
         if found and len(padded) == len(old):
@@ -25,5 +25,5 @@ def with_run_paths(binary: bytes, built_paths: Sequence[str], local_paths: Seque
 
 @functools.cache
 def _short_alias(folder: str) -> bytes:
-    """Return a short path to a folder. The path names a descriptor that stays open, so works only in this process."""
+    """Return a short path to a folder. The path names an open descriptor, so it works only in this process."""
     return b"/proc/self/fd/%d" % os.open(folder, os.O_PATH)

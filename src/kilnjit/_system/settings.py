@@ -27,7 +27,7 @@ _TOOLCHAIN_VARIABLES = """
 _SIZE_PATTERN = r"(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<unit>[kmgt])(?:i?b)?|b)?"
 _UNIT_BYTES = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
-# The bundles that `kilnjit.add_bundle` has added in this process.
+# The bundles (collections of prebuilt binaries) that `kilnjit.add_bundle` has added in this process.
 added_bundles: list[str] = []
 
 
@@ -35,18 +35,18 @@ class Settings(NamedTuple):
     """How and where to build: a snapshot of the environment, plus the options that do not affect the built binary."""
 
     env: Mapping[str, str]
-    first_roots: tuple[str, ...] = ()  # Cache roots that take precedence over those in KILNJIT_CACHE_DIR.
+    first_roots: tuple[str, ...] = ()  # Cache folders that take precedence over those in KILNJIT_CACHE_DIR.
     timeout: float = DEFAULT_TIMEOUT
     # Where to keep build folders for inspection. "" keeps them in the temporary folder. None means they are deleted.
     keep: str | None = None
     print_commands: bool = False
     has_arch_option: bool = False
-    # Why an earlier attempt with pruned torch headers (the "short route") failed, or "" if none has failed.
+    # The "short route" prunes unused code from torch's headers. This is why it failed earlier, or "" if it has not.
     short_route_problem: str = ""
     keeps_all_bodies: bool = False  # When pruning, keep every function body instead of guessing which are called.
 
     def get(self, name: str) -> str:
-        """Return a variable's value, or an empty string if it is not set. An empty value counts as not set."""
+        """Return an environment variable's value without surrounding spaces, or an empty string if it is not set."""
         return self.env.get(name, "").strip()
 
     def switch(self, name: str) -> bool:
@@ -99,7 +99,7 @@ class Settings(NamedTuple):
         return self._replace(env={name: value for name, value in self.env.items() if name not in names})
 
     def with_toolchain_of(self, other: "Settings") -> "Settings":
-        """Return a copy of these settings whose compiler, compiler flag and search path variables come from `other`."""
+        """Return a copy that takes from `other` the variables that choose compilers, their flags and search paths."""
         names = (*_SEARCH_PATHS, *_TOOLCHAIN_VARIABLES)
         kept = {name: other.env[name] for name in names if name in other.env}
         return self._replace(env={**self.without(*names).env, **kept})
@@ -115,7 +115,7 @@ class Settings(NamedTuple):
 
     @property
     def cache_roots(self) -> list[str]:
-        """Return the cache roots that the user chose, if any."""
+        """Return the cache folders that the user chose, if any."""
         return list(dict.fromkeys([*self.first_roots, *self.folders("KILNJIT_CACHE_DIR")]))
 
     @property
@@ -195,7 +195,7 @@ def is_set(name: str) -> bool:
     """Say whether a path or URL variable, such as KILNJIT_REMOTE, is enabled. `0` and `false` count as unset."""
     value = environment.get(name)
     if value.lower() in _ON:
-        log.warn_once(name, f"{name} needs a path, so {value!r} is taken as one. Write ./{value} if that is meant.")
+        log.warn_once(name, f"{name} needs a path, so {value!r} is used as a path. If you mean that, write ./{value}.")
     return value.lower() not in _OFF
 
 

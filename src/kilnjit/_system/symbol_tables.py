@@ -65,14 +65,13 @@ class SymbolTable:
         return {self._name(entry): index for index, entry in enumerate(self._entries()) if entry.is_inline_variable}
 
     def definitions(self) -> dict[str, int]:
-        """Map the name of each symbol that is defined to its index."""
         return {self._name(entry): index for index, entry in enumerate(self._entries()) if entry.section_index}
 
     def entry(self, index: int) -> Entry:
         return Entry._make(self._elf.unpack(_ENTRY, self._offset(index)))
 
     def write(self, binary: bytearray, index: int, entry: Entry) -> None:
-        """Replace an entry in a copy of the file."""
+        """Overwrite an entry in `binary`, which holds the bytes of the same ELF file."""
         _ENTRY.pack_into(binary, self._offset(index), *entry)
 
     def find(self, name: str) -> Entry | None:

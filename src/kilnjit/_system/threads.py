@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from _thread import RLock, get_ident  # Importing threading would slow a warm start.
+from _thread import RLock, get_ident  # Importing threading would slow start-up when all builds are cached.
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import ModuleType
@@ -60,7 +60,7 @@ def start(work: Callable[[], object], name: str) -> threading.Thread | None:
 
 
 class _ModuleToRun(ModuleType):
-    """A module whose code runs when one of its names is first used."""
+    """A module whose code runs when one of its attributes is first read."""
 
     def __getattr__(self, name: str) -> Any:
         self.__class__ = ModuleType  # type: ignore[assignment]
@@ -72,8 +72,8 @@ def _replace_unfinished_imports() -> None:
     """In a forked child, replace each module that another thread of the parent was in the middle of importing.
 
     That thread no longer exists, so the module's import lock stays held for ever. Python takes no lock to import a
-    module that is complete in `sys.modules`, so this puts a new copy there. Waiting for the import before the fork
-    instead could deadlock with other libraries' fork hooks.
+    module that is complete in `sys.modules`, so put a new module object there, which loads itself at first use. The
+    alternative, to wait for the import before the fork, could deadlock with other libraries' fork hooks.
     """
     bootstrap: Any = vars(importlib)["_bootstrap"]
     for name, weak_lock in sorted(bootstrap._module_locks.items()):

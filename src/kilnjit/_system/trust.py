@@ -16,7 +16,7 @@ def why_not_private(path: str, trusts_superuser: bool = False) -> str:
 
 
 def why_public(path: str, may_be_sticky: bool = False) -> str:
-    """Return a phrase that says how any user could have written a path, or "" if only its owner or group could.
+    """Return a phrase that says how any user could have written to `path`, or "" if only its owner or group could.
 
     This check is weaker than `why_not_private`. It is for paths that the user chose, and may share on purpose. With
     `may_be_sticky`, a sticky folder like /tmp passes, and the caller must check each entry that it uses there.
@@ -59,7 +59,7 @@ def _status(path: str) -> os.stat_result | None:
 
 
 def _is_superuser(user: int) -> bool:
-    """Treat the owner of `/` as root too, because in some containers root's folders appear to belong to `nobody`."""
+    """Treat the owner of `/` as the root user too: in some containers, root's folders appear to belong to `nobody`."""
     return user == 0 or user == os.stat("/").st_uid
 
 

@@ -61,7 +61,7 @@ class WorkerProcess:
         _started[self] = self._process
 
     def send(self, request: bytes) -> None:
-        """Send a request. If the worker has died, the next `receive` reports that."""
+        """Send a request. If the worker has died, the next `receive` raises Crashed."""
         with contextlib.suppress(BrokenPipeError), open(self._requests, "wb", closefd=False) as requests:
             requests.write(request)
 

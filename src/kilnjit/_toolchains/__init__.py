@@ -31,7 +31,7 @@ def every() -> Iterator[Backend[Any]]:
 
 
 def parse_target(text: str, origin: str) -> tuple[Backend[Any], tuple[str, ...]]:
-    """Return the first back end that can parse the target `text`, and the parsed target."""
+    """Return the first back end that can parse the target architecture `text`, and the parsed target."""
     refusals = []
     for backend in every():
         if backend.has_targets:
@@ -43,7 +43,7 @@ def parse_target(text: str, origin: str) -> tuple[Backend[Any], tuple[str, ...]]
 
 
 def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[Any]:
-    """Find the recipe's toolchain. If the recipe builds against torch, add torch's folders to `links`."""
+    """Find the toolchain for one build. For a build against torch, add torch's folders to the toolchain's symlinks."""
     toolchain = get(recipe.backend).find_toolchain(recipe, settings, cached_probe)
     if recipe.may_be_pruned and settings.why_full_build:
         toolchain = toolchain._replace(identity=toolchain.identity | {"route": "full build"})

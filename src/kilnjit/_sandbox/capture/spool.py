@@ -1,4 +1,4 @@
-"""Temporary files that a process shares with its sandbox. They are unlinked, so they vanish when the process exits."""
+"""Temporary files that this process shares with its sandbox process. They are unlinked, so they vanish at exit."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Spool:
                 yield name, buffered
         except OSError as error:
             problem = f"the call's arrays cannot be copied to {self._parent}: {error.strerror}"
-            raise CaptureError(f"{problem}. TMPDIR can name another folder.") from None
+            raise CaptureError(f"{problem}. Set TMPDIR to use another folder.") from None
 
     def write(self, data: bytes) -> Blob:
         with self.new_file() as (name, file):

@@ -27,7 +27,7 @@ class Span(NamedTuple):
     """A range of memory on the host or on a device."""
 
     device: Device
-    memory: str
+    memory: str  # The kind of memory, such as "host" or "cuda".
     address: int
     size: int
 
@@ -62,8 +62,6 @@ def address_of(mapping: mmap.mmap | memoryview) -> int:
 
 
 def save(span: Span, folder: str, name: str) -> Blob:
-    """Write memory to a new file."""
-
     def fetch(start: int, buffer: _ChunkBuffer, size: int) -> None:
         span.part(start, size).copy_out(buffer.address)
 
@@ -86,7 +84,6 @@ def write(span: Span, file: BinaryIO) -> None:
 
 
 def load(span: Span, folder: str, blob: Blob) -> None:
-    """Copy a file into memory."""
     for start, address, size in _read_chunks(folder, blob):
         span.part(start, size).copy_in(address)
 
@@ -101,7 +98,6 @@ def copy(folder: str, blob: Blob, to_folder: str) -> None:
 
 
 def fill(span: Span, pattern: bytes) -> None:
-    """Fill memory with a repeated pattern."""
     buffer = _ChunkBuffer(span.size)
     length = len(buffer.bytes)
     repeated = pattern * (length // len(pattern) + 1)
@@ -124,8 +120,6 @@ def compare(
 
 
 class _ChunkBuffer:
-    """Host memory for one chunk of a transfer."""
-
     def __init__(self, transfer_size: int) -> None:
         size = min(transfer_size, CHUNK_BYTES) or 1  # mmap refuses a size of zero.
         self.bytes = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))

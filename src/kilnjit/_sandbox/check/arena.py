@@ -1,4 +1,7 @@
-"""Places a call's arrays next to guard pages, fills nearby memory with poison bytes, and detects stray writes."""
+"""Places a call's arrays next to guard pages, fills nearby memory with poison bytes, and detects stray writes.
+
+A *view* is one array. A *region* is the memory of one array, or of several arrays that overlap.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ from kilnjit._sandbox.manifests import has_tensor_map, views_in
 from kilnjit._sandbox.margins import POISONS, Margin
 from kilnjit._sandbox.restored_call import Memory
 
-# Repeated, this byte reads as a hugely negative float. It reveals stray reads by a min(), which can ignore the POISONS.
+# Repeated, this byte reads as a hugely negative float, which changes a min(). The POISONS (NaN, a huge number) may not.
 _NEGATIVE_POISON = 0xFB
 
 
@@ -45,7 +48,7 @@ class Setting(NamedTuple):
     protects_below: int = sys.maxsize  # A const region's pages are write-protected if its index is below this.
 
     def poison_for(self, part: Part, region: int) -> int:
-        """Return the poison byte. Outputs get another one, so an element copied from a margin looks written."""
+        """Return the poison byte. Outputs get a different byte, so poison copied into an output counts as a write."""
         poison = _other_poison(self.poison) if part is Part.OUTPUT else self.poison
         if self.changed != (part, region):
             return poison
@@ -120,7 +123,7 @@ class Arena:
         if not block.guard_bytes:  # No guard pages: centre the array between poisoned margins.
             return margins.centre(region, block, ALIGNMENT)
         last = block.end - region.size
-        if placement.is_exact and not has_tensor_map(self._manifest, index):  # A tensor map needs its alignment.
+        if placement.is_exact and not has_tensor_map(self._manifest, index):  # A tensor map must stay aligned.
             return last if placement.is_at_end else block.start
         if placement.is_at_end:
             return last - (last - region.remainder) % ALIGNMENT

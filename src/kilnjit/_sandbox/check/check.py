@@ -1,4 +1,4 @@
-"""Implements `check()`, for live calls and for captures."""
+"""Implements `check()`, for live calls and for captures (calls that were saved to a folder)."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ _IDLE_SECONDS = 60
 def check(callable: Callable[..., Any], /, *args: Any, **keywords: Any) -> Checked:
     """Run one call in another process, on copies of its arrays between guard pages, and report what the call did wrong.
 
-    Pass the same arguments as for the real call. They are left unchanged. For a tuned operator, every candidate that
-    accepts the arguments is checked. The result is falsy if there are findings.
+    Pass the same arguments as for the real call. They are left unchanged. For a tuned operator, every candidate
+    implementation that accepts the arguments is checked. The result is falsy if the check found a bug.
     """
     try:
         steps = _steps(callable, args, keywords)
@@ -38,7 +38,7 @@ def check(callable: Callable[..., Any], /, *args: Any, **keywords: Any) -> Check
         log.hide_frames(error)
         raise
     if not by_candidate:
-        return Checked(repr(callable), unchecked=("it has an empty array, so nothing runs",))
+        return Checked(repr(callable), unchecked=("the call has an empty array, so nothing runs",))
     not_built = [f"the candidate {label}, which does not compile" for label, step in steps.items() if step is None]
     return _joined(by_candidate, not_built)
 
@@ -89,8 +89,8 @@ def _steps(callable: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Mapp
     if isinstance(callable, _core.Step) and not (args or keywords):
         return {"": callable}
     raise ArgumentError(
-        f"check needs a Function, a Kernel or an Op with its arguments, or a step alone, but got {callable!r}. "
-        "To check the calls that other code makes, set KILNJIT_CHECK=1."
+        f"check needs a Function, a Kernel or an Op with its arguments, or the result of .bind(...) with no arguments, "
+        f"but got {callable!r}. To check the calls that other code makes, set KILNJIT_CHECK=1."
     )
 
 

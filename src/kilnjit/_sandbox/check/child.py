@@ -17,7 +17,7 @@ def answer(request: CheckRequest, device: Device) -> CheckOutcome | CaptureError
         if request.faulted_with:
             return elimination.find_array(runner, request.faulted_with)
         return Examination(runner).outcome()
-    except Exception as error:  # Runner handles the call's own errors, so this error is not the call's fault.
+    except Exception as error:  # Runner handles the call's own errors, so the checked call did not cause this one.
         return CaptureError(f"{request.manifest.name} cannot be checked: {error}")
 
 

@@ -1,7 +1,8 @@
-"""Finds which array caused a GPU fault. The driver reports no address, and the process then loses the GPU.
+"""Finds which array caused a GPU fault. The driver reports no address, and the process cannot use the GPU afterwards.
 
-First, replace all guard pages with *poison*, a known byte pattern, so the call finishes and stray writes show. Stray
-reads leave no trace, so next restore the guards one at a time, until one makes the call fault again.
+Each array lies between *guards*, pages where any access faults. First, replace all guards with *poison*, a known byte
+pattern, so the call finishes and stray writes show. Stray reads leave no trace, so next restore the guards one at a
+time, until one makes the call fault again.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ def find_array(runner: Runner, placement: Placement) -> CheckOutcome:
 
 
 def _pad(runner: Runner, poison: int) -> tuple[dict[tuple[int, Side], Margin], Margin | None]:
-    """Replace the guards with poison. Return the near margins by (region, side), and the far margin shared by all."""
+    """Replace the guards with poison. Return each (region, side)'s adjacent margin, and one shared distant margin."""
     near = {}
     far = None
     for region, block in runner.arena.blocks.items():

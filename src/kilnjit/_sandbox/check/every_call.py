@@ -1,4 +1,4 @@
-"""Checks each distinct call of a program, for KILNJIT_CHECK."""
+"""Implements KILNJIT_CHECK, which runs `kilnjit.check` on each distinct native call that the user's program makes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kilnjit.errors import CaptureError, CheckError
 
 __tracebackhide__ = True  # Hide this module's frames from pytest's tracebacks.
 
-_VECTOR_BYTES = 16  # Kernels branch on whether an address is a multiple of this.
+_VECTOR_BYTES = 16  # Kernels often take a vectorised path if an address is a multiple of this.
 
 _passed: set[object] = set()
 
@@ -24,7 +24,7 @@ def start() -> None:
 
 
 def _guard(step: _core.Step) -> None:
-    """Check a call before it runs, and raise a CheckError if there is a finding."""
+    """Check a call before it runs, and raise a CheckError if the check finds a bug."""
     environment = settings.read()
     checks_all = environment.get("KILNJIT_CHECK") == "all"
     if not (checks_all or environment.switch("KILNJIT_CHECK")):
@@ -40,7 +40,7 @@ def _guard(step: _core.Step) -> None:
         log.warn_once((repr(step), str(error)), f"a call of {step._describe()['signature']} was not checked: {error}")
     else:
         if not checked and checked._fails_cleanly:
-            return  # The real call will raise the same error. Check again next time, as other data may get further.
+            return  # The real call will raise the same error. Check again next time: other data may not raise it.
         if not checked:
             raise CheckError(repr(checked), findings=checked.findings)
         for text in checked.unchecked:

@@ -36,7 +36,7 @@ class Examination:
         self._wording = runner.wording
         self._manifest = runner.request.manifest
         self._remarks: list[str] = []
-        # A kernel's variables, scratch arrays and the memory around a raw address do not count as outputs.
+        # These do not count as outputs: global variables, scratch arrays, and the memory around a raw address.
         in_blocks = [view for view in self._manifest.views if view.region in self._arena.blocks]
         in_blocks = [view for view in in_blocks if view.name not in runner.request.scratch_views]
         self._written = [view for view in in_blocks if view.written and not view.name.startswith(RAW_PREFIX)]
@@ -53,7 +53,7 @@ class Examination:
     def _unchecked(self) -> tuple[str, ...]:
         unguarded = [region for region, block in self._arena.blocks.items() if not block.guard_bytes]
         names = [view.name for region in unguarded for view in self._arena.views(region)]
-        return tuple(f"{name!r} is in memory that can have no guard, so only near misses show" for name in names)
+        return tuple(f"{name!r} is in memory with no guard pages, so only small overruns are found" for name in names)
 
     def _run(self, setting: Setting) -> FinishedRun:
         run = self._runner.run(setting)
@@ -67,9 +67,9 @@ class Examination:
     def _run_exactly(self) -> None:
         """Run with each array touching a guard page, regardless of the array's original alignment.
 
-        These runs go first. A run that keeps the alignment leaves poison beside each array. A stray read could use that
-        poison as an index, and implicate the wrong array. Outputs are not compared here, since a different alignment
-        may change the order of a sum.
+        These runs go first. A run that keeps the alignment leaves poison beside each array. The call could read that
+        poison, use it as an index, and so fault beside the wrong array. Outputs are not compared here, since a
+        different alignment may change the order of a sum.
         """
         for aligned in (_FIRST.placement, _SECOND.placement):
             exact = aligned._replace(is_exact=True)
@@ -95,7 +95,7 @@ class Examination:
         for output, likeness in differences.items():
             subject = repr(output.name) if output else "the result"
             if likeness is Likeness.WITHIN_ROUNDING:
-                self._remarks.append(f"{subject} differs between runs within rounding, as sums by atomics do")
+                self._remarks.append(f"{subject} differs between runs within rounding, as with atomic float sums")
             elif likeness is Likeness.REORDERED:
                 self._remarks.append(f"{subject} has the same elements in another order in each run")
         return []
@@ -141,7 +141,7 @@ class Examination:
         is_steady = not (self._differs_in(_SECOND, second) or self._differs_in(_FIRST, first))
         if not is_steady or self._differs_in(_FIRST._replace(poison=POISONS[1]), first):
             return [self._nondeterministic(first, second)]
-        self._remarks.append("what it writes or returns depends on the addresses of its arrays")
+        self._remarks.append("what the call writes or returns depends on the addresses of its arrays")
         return []
 
     def _parts(self) -> Iterator[tuple[Part, int]]:

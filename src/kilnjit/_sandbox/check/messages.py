@@ -21,10 +21,10 @@ class CheckRequest(NamedTuple):
     manifest: Manifest
     scratch_views: tuple[str, ...]  # Names of the scratch arrays, whose final contents are ignored.
     timeout: float
-    tries_exact: bool = True
+    tries_exact: bool = True  # Also run with placements whose `is_exact` is True.
     # If set, the device faulted with this placement, and elimination.py should find the array responsible.
     faulted_with: Placement | None = None
-    pads_far: bool = False  # elimination.py should also map the distant memory that an overflowed index reaches.
+    pads_far: bool = False  # elimination.py should also make accessible the distant addresses of an overflowed index.
 
 
 @dataclass(frozen=True)

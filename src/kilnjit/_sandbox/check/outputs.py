@@ -65,7 +65,7 @@ def _chunks(view: View, first_path: str, second_path: str, second_start: int = 0
 
 def unwritten(view: View, first: SavedOutputs, second: SavedOutputs) -> tuple[int, int]:
     """Return how many elements kept their filler (poison) bytes in both runs, and the offset of the first of them."""
-    # Reversed, because each run fills its outputs with the other run's poison byte. See `Setting.poison_for`.
+    # Reversed, because the first run fills its outputs with POISONS[1], and the second with POISONS[0].
     elements = [bytes([poison]) * view.itemsize for poison in reversed(POISONS)]
     total = first_offset = 0
     for start, one, other in _chunks(view, first.paths[view], second.paths[view]):

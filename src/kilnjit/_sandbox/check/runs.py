@@ -21,7 +21,7 @@ from kilnjit.errors import LaunchError
 
 # Mirrors FaultRecord in native/python/checking.cpp: the kind of access (0 if none was recorded), and the address.
 _FAULT_RECORD = struct.Struct("qQ")
-_IS_WRITE = {1: False, 2: True, 3: None}
+_IS_WRITE = {1: False, 2: True, 3: None}  # By the kind of access. None means unknown.
 
 
 class Ending(NamedTuple):

@@ -1,4 +1,4 @@
-"""Runs a capture under NVIDIA's compute-sanitizer, which can name the source line of a bad access."""
+"""Runs a capture (a saved call) under NVIDIA's compute-sanitizer, which can name the source line of a bad access."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def with_offer(checked: Checked, manifest: Manifest, folder: str | None) -> Chec
     if not (_tool_for(checked) and _find(manifest)):
         return checked
     command = f"`kilnjit check {shlex.quote(folder) if folder else 'FOLDER'} --sanitize`"
-    advice = f"For the source line, {'run' if folder else 'capture the call and run'} {command}."
+    advice = f"To find the source line, {'run' if folder else 'capture the call and run'} {command}."
     return dataclasses.replace(checked, advice=advice)
 
 

@@ -22,7 +22,7 @@ _MAX_RUNS_PER_REGION = 12
 
 @dataclass(frozen=True)
 class Checked:
-    """The outcome of a check. The object is falsy if there are findings.
+    """The outcome of a check. The object is falsy if there are `findings`, which are the bugs that the check found.
 
     `remarks` are observations that need not be bugs. `unchecked` lists what the check could not cover.
     """
@@ -51,11 +51,11 @@ def check_saved_call(sandbox: Sandbox, manifest: Manifest, folder: str, scratch_
     unchecked = list(doubts)
     outcome = _examine(sandbox, request)
     if outcome.fault and (not outcome.placement or outcome.placement.is_exact):
-        # Placing an array right against a guard page misaligns it, which can break a correct call. Retry without that.
+        # Placing an array right against a guard page misaligns it, which can break a correct call. Retry it aligned.
         text = outcome.fault.text
         outcome = _examine(sandbox, request._replace(tries_exact=False))
         if not outcome.fault:
-            unchecked.append(f"a small overread whose value is not used. With its arrays less aligned, the call {text}")
+            unchecked.append(f"small unused overreads. That test needs less aligned arrays, on which the call {text}")
     unchecked += outcome.unchecked
 
     # Keep the first finding for each array and kind. A stray write is listed before the fault that it leads to.
@@ -70,7 +70,7 @@ def check_saved_call(sandbox: Sandbox, manifest: Manifest, folder: str, scratch_
         _refuse_if_in_doubt(message, doubts)
         findings.append(Finding("fault", None, message))
     if any((finding.parameter or "").startswith(RAW_PREFIX) for finding in findings):
-        raise CaptureError("the call cannot be checked: it reaches too far from a raw address. Pass the array itself.")
+        raise CaptureError("the call cannot be checked: it reads or writes too far from a raw address. Pass the array.")
     fails_cleanly = bool(outcome.fault and outcome.fault.is_clean)
     return Checked(manifest.signature, tuple(findings), outcome.remarks, tuple(unchecked), _fails_cleanly=fails_cleanly)
 
@@ -89,7 +89,7 @@ def _examine(sandbox: Sandbox, request: CheckRequest) -> CheckOutcome:
 def _refuse_if_in_doubt(message: str, doubts: list[str]) -> None:
     if doubts:
         raise CaptureError(
-            f"the call cannot be checked. In a process of its own, {message}, but {doubts[0].rstrip('.')}."
+            f"the call cannot be checked. In a separate process, {message}, but {doubts[0].rstrip('.')}."
         )
 
 

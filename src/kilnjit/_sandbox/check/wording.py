@@ -1,4 +1,4 @@
-"""Builds the findings of a check and their messages, and decides which array to blame for a stray access."""
+"""Words the bug reports (findings) of `kilnjit.check`, and decides which array to blame for a stray access."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Wording:
         return number, f"element {list(index)}" if len(index) > 1 else f"element {number:,}"
 
     def stray_access(self, region: int, offset: int, is_write: bool | None) -> Finding:
-        """Describe a forbidden access, given its offset from a region's start."""
+        """Describe a forbidden access, given its offset in a region (the memory of one array, or overlapping ones)."""
         if offset < 0:
             return self.outside(region, Side.BEFORE, is_write, offset)
         if offset >= self._manifest.regions[region].size:
@@ -79,12 +79,12 @@ class Wording:
         element, position = self.position(view, offset)
         message = f"{self.function} did not write {count:,} of the elements of {self.array(view)}, first {position}"
         if count == math.prod(view.shape):
-            message = f"{self.function} did not write {self.array(view)}. To start from 0, list it in zeroed="
+            message = f"{self.function} did not write {self.array(view)}. To zero it first, list it in zeroed="
         return Finding("unwritten", view.name, message, element)
 
     def read_before_written(self, region: int) -> Finding:
         view = views_in(self._manifest, region)[0]
-        message = f"{self.function} read {self.array(view)} before writing it. To start from 0, list it in zeroed="
+        message = f"{self.function} read {self.array(view)} before writing it. To zero it first, list it in zeroed="
         return Finding("unwritten", view.name, message)
 
 

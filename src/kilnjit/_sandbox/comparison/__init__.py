@@ -1,1 +1,1 @@
-"""The sandbox side of tuning: compares each candidate's outputs with the reference's, and times the candidates."""
+"""Runs in the tuner's child process: checks each candidate implementation against a reference, and times it."""

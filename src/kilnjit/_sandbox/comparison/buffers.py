@@ -1,4 +1,4 @@
-"""Buffers for a call's memory regions. Each region lies between margins of poison bytes, which reveal overruns.
+"""Buffers for a call's memory regions. Each region lies between margins of a known byte (poison), to reveal overruns.
 
 A large host region is a private file mapping, so only the pages that a call touches are loaded, reset and compared.
 /proc/self/pagemap tells which pages were touched.
@@ -56,7 +56,7 @@ class InitialBytes:
         return self._address + (self.offset + chunk * CHUNK_BYTES if self.is_file else 0)
 
     def map_over(self, address: int, size: int) -> bool:
-        """Map the contents at `address`. Fail, returning False, if their file offset is not `address % PAGESIZE`."""
+        """Map the contents at `address`. Return False if that is impossible: the offsets within a page differ."""
         lead = address % mmap.PAGESIZE
         if self.is_file:
             if self.offset == lead:
@@ -76,7 +76,7 @@ class AllocationPool:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._owner = _devices.get(device.platform).open_device(device.index)  # Its allocations outlive `device`.
+        self._owner = _devices.get(device.platform).open_device(device.index)  # `device` frees memory per request.
         self._kept: dict[tuple[str, int], list[int]] = collections.defaultdict(list)
         self._kept_bytes = 0
         self._used: collections.Counter[tuple[str, int]] = collections.Counter()
@@ -98,7 +98,7 @@ class AllocationPool:
 
 class RegionBuffer:
     def __init__(self, pool: AllocationPool, region: Region, source: InitialBytes | None, may_map: bool) -> None:
-        """With no source, `reset` fills the buffer with one byte."""
+        """`source` holds the initial contents. If it is None, `reset` fills the buffer with one repeated byte."""
         self._device = device = pool.device
         self.source = source
         size = region.remainder + region.size + _SPARE_BYTES
@@ -122,7 +122,7 @@ class RegionBuffer:
         return [index for index in chunks if flags.find(1, index * pages, (index + 1) * pages + 1) >= 0]
 
     def chunks_unlike(self, other: RegionBuffer) -> Iterable[int]:
-        """Return the chunks in which two buffers with the same source may differ."""
+        """Return the chunks in which two buffers with the same initial contents may differ."""
         found = self._device.differing_chunks(
             self.span.memory, self.span.address, other.span.address, self.span.size, CHUNK_BYTES
         )

@@ -1,4 +1,4 @@
-"""The sandbox process for tuning. Each request runs the reference, and then each candidate, on the same inputs."""
+"""The tuner's sandbox process. A request runs a reference implementation, then each candidate, on the same inputs."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _REFERENCE_POISON, _CANDIDATE_POISON = POISONS
 _SECONDS_EACH = 0.02  # How long to time a candidate, unless the request gives a count.
 _MAX_COPIED_INPUT_BYTES = 1 << 30
 
-_loaded: dict[bytes, Any] = {}  # A device's sandbox loads each binary once.
+_loaded: dict[bytes, Any] = {}  # Loaded binaries. On a device, requests share the process, so each binary loads once.
 _pool_of = functools.cache(AllocationPool)
 
 
@@ -115,7 +115,7 @@ class _LoadedRun:
             _copy(self.buffers[region].span, address)
 
     def _finish_preparing(self, regions: range | list[int]) -> None:
-        """Patch this process's addresses into the regions' pointer tables, and copy variables into the binary."""
+        """Patch this process's addresses into the regions' pointer tables, and set the binary's global variables."""
         for region in {pointer.region for pointer in self.run.pointers}.intersection(regions):
             span = self.buffers[region].span
             table = span.read()
@@ -130,7 +130,7 @@ class _LoadedRun:
 
 
 def _copy(destination: Span, address: int) -> None:
-    """Copy from `address`. Use `copy_in` for host memory: it copies at once, but a GPU only queues a `copy_from`."""
+    """Copy from `address`. For host memory, use the synchronous `copy_in`, since a GPU only queues a `copy_from`."""
     copy = destination.copy_in if destination.memory == "host" else destination.copy_from
     copy(address)
 
@@ -182,7 +182,7 @@ class _RequestRunner:
             if not other:  # A global variable that the reference does not have.
                 continue
             if (other.dtype, other.span) != (view.dtype, view.span):
-                return RunResult(Verdict.DIFFERS, f"{name!r} has another dtype or size")
+                return RunResult(Verdict.DIFFERS, f"{name!r} differs from the reference in dtype or size")
             buffers = reference.buffers[other.region], candidate.buffers[view.region]
             if difference := outputs.compare(name, view, *buffers, candidate.fill_of(view.region), self._request):
                 return difference
@@ -229,7 +229,7 @@ class _RequestRunner:
         reason = str(error).splitlines()[-1].strip()
         if self._request.reference.manifest.launch:
             return RunResult(Verdict.FAILURE, reason)
-        return RunResult(Verdict.FAILURE, "the call failed", reason)  # Kept apart: `reason` may quote user data.
+        return RunResult(Verdict.FAILURE, "the call failed", reason)  # `reason` may quote user data, so is not stored.
 
     def _place(self, run: CandidateRun, role: str, poison: int) -> _LoadedRun:
         buffers = []
@@ -243,7 +243,7 @@ class _RequestRunner:
         return _LoadedRun(run, buffers, poison, self._request.folder, self._device)
 
     def _buffer(self, run: CandidateRun, index: int, role: str) -> RegionBuffer:
-        """Return a region's buffer. Runs with the same `role` share it. No run writes the roles "input" and ""."""
+        """Return a region's buffer, shared by runs with the same `role`. Roles "input" and "" are read-only buffers."""
         request = self._request
         region, content = run.manifest.regions[index], run.contents[index]
         names = tuple(run.names[view.name] for view in views_in(run.manifest, index))

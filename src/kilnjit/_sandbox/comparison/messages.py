@@ -13,7 +13,7 @@ REFERENCE = -1  # The reference's index in the log.
 
 
 class Style(enum.StrEnum):
-    """The source of a call's floating-point inputs: the real data, or random numbers from one of three ranges."""
+    """Where a call's floating-point inputs come from: the user's data, or random numbers from one of three ranges."""
 
     REAL = "real"
     SIGNED = "signed"
@@ -35,7 +35,7 @@ class CandidateRun(NamedTuple):
     manifest: Manifest
     contents: tuple[Content, ...]  # One for each region.
     names: dict[str, str]  # Maps each view's name to an array name that is the same for all candidates.
-    compared: tuple[str, ...]  # The views whose elements are compared.
+    compared: tuple[str, ...]  # The names of the views (arrays) whose elements are compared.
     pointers: tuple[Pointer, ...]
 
 
@@ -46,7 +46,7 @@ class ExpectedArray(NamedTuple):
 
 
 class Expected(NamedTuple):
-    """The outputs and the result of a Python reference."""
+    """The output arrays and the return value of a reference that is written in Python."""
 
     arrays: dict[str, ExpectedArray]
     result: str | None
@@ -69,8 +69,8 @@ class ComparisonRequest(NamedTuple):
     timeout: float
     is_timed: bool
     repeat: int  # The number of timed calls. 0 means timing each candidate for a fixed duration.
-    # Unused memory is filled with a *poison* byte. If False, the candidates get a different byte from the reference,
-    # so a stray read causes a mismatch.
+    # Unused memory is filled with a *poison* byte. If False, the candidates and the reference get different poison
+    # bytes, so a stray read causes a mismatch.
     has_one_poison: bool
 
 

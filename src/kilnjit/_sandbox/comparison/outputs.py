@@ -1,4 +1,4 @@
-"""Compares the outputs of a tuning candidate with the outputs of the reference."""
+"""For the tuner: compares the outputs of a candidate implementation with those of the reference implementation."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def compare(
         addresses = ctypes.addressof(wanted), ctypes.addressof(got)
         if not tolerances.compare(*addresses, size):  # Identical bytes: no need to compute tolerances.
             continue
-        # The tolerances depend on the typical element size. A short piece is a poor sample, so extend it backwards.
+        # The tolerances depend on the typical absolute value. A short piece is a poor sample, so add earlier elements.
         sample_start = max(view.span[0], start + size - CHUNK_BYTES)
         sample = wanted if sample_start == start else _read(expected, sample_start, start + size - sample_start)
         rtol, atol = _tolerances(view.dtype, memoryview(sample).cast("B"), request)
@@ -59,7 +59,6 @@ def compare_results(
 
 
 def is_changed(buffer: RegionBuffer) -> bool:
-    """Say whether a buffer no longer holds its initial bytes."""
     for index in buffer.chunks_to_compare():
         start, size = index * CHUNK_BYTES, buffer.chunk(index).size
         before, after = _initial(buffer, index, start, size, 0), _read(buffer, start, size)

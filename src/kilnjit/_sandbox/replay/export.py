@@ -1,4 +1,4 @@
-"""Implements `kilnjit export`, which writes a capture as a C++ program that needs neither Python nor kilnjit.
+"""Implements `kilnjit export`, which writes a saved call (capture) as a C++ program that needs no Python or kilnjit.
 
 The exported folder is a copy of `runner/`, plus the capture's files, a generated `call.h`, and extra Makefile rules.
 """

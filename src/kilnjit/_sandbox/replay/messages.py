@@ -13,12 +13,12 @@ class ReplayRequest(NamedTuple):
     repeat: int = 0  # How many timed calls follow the first call.
     output_folder: str | None = None
     edited_source: str | None = None
-    is_sanitized: bool = False  # If true, the code is built again with line information, and nothing is compared.
+    is_sanitized: bool = False  # Under compute-sanitizer: rebuild with line information, and compare no outputs.
 
 
 @dataclass(frozen=True)
 class Difference:
-    """An output with `count` wrong elements. `index`, `expected` and `actual` describe the lowest-addressed one."""
+    """An output with `count` wrong elements. `index`, `expected` and `actual` describe the first one in memory."""
 
     name: str
     count: int

@@ -103,7 +103,7 @@ def _make_output_folder(output: StrPath | None, capture: str, manifest: Manifest
     """Create the output folder and return its path. Return None if the outputs are not to be saved."""
     folder = None if output is None else absolute_path("output", output)
     if folder and is_within(folder, capture):
-        raise ArgumentError(f"output is {folder}, within the capture, which is never changed.")
+        raise ArgumentError(f"output is {folder}, inside the capture, which is never changed. Choose another folder.")
     try:
         if folder:
             os.makedirs(folder, exist_ok=True)

@@ -1,1 +1,1 @@
-"""The Ascend back end, which builds with bisheng for an NPU, or with a host compiler for PTO's CPU simulator."""
+"""Builds for an Ascend NPU with the bisheng compiler, or for the PTO library's CPU simulator with a host compiler."""

@@ -50,7 +50,7 @@ def command(recipe: Recipe, toolchain: Toolchain[AscendCompiler], output: str) -
     """Return one bisheng command that builds all the sources."""
     _check_kind(recipe)
     if not isinstance(toolchain.tools, Bisheng):
-        raise ArgumentError("the simulator's build has no single command, since its launches are rewritten on the way.")
+        raise ArgumentError("a simulator build has no single command: kilnjit first rewrites each <<<...>>> launch.")
     links = {**recipe.links, **toolchain.links}
     words = [*_flags(recipe, links), *(source.path for source in recipe.sources), *_link_flags(recipe)]
     return [toolchain.tools.path, *with_real_paths(words, links), "-o", output]
@@ -79,7 +79,7 @@ def _flags(recipe: Recipe, links: Mapping[str, str]) -> list[str]:
         *recipe.flags,
         *recipe.host_flags,
     ]
-    if PTO_LINK in links:  # Last, so that a project's own copy of PTO takes precedence over the toolkit's.
+    if PTO_LINK in links:  # Last, so that a project's own copy of the PTO headers takes precedence.
         flags.append(f"-I{links[PTO_LINK]}/include")
     return flags
 

@@ -17,7 +17,7 @@ def checks(settings: Settings, cached_probe: ProbeCache) -> list[Check]:
     def pto() -> str:
         found = toolchain.find_pto(settings)
         if not found:
-            raise ToolchainError("only PTO kernels for Ascend need it: set PTO_LIB_PATH.")
+            raise ToolchainError("only PTO kernels for Ascend need the PTO headers. To use them, set PTO_LIB_PATH.")
         return found
 
     names_toolkit = bool(settings.get("ASCEND_HOME_PATH") or settings.get("ASCEND_TOOLKIT_HOME"))

@@ -7,7 +7,7 @@ import re
 from kilnjit.errors import ToolchainError
 
 SIMULATOR = ("sim",)
-# SoC name -> target. The patterns list each model, because a plain "Ascend910B" is an older, different chip.
+# Chip (SoC) name -> target. The patterns list each model, because a plain "Ascend910B" is an older, different chip.
 _SOCS = {
     r"Ascend910B(1|2|2C|3|4|4-1)|Ascend910_93(62|63|72|81|82|91|92)": "dav-2201",
     r"Ascend950(PR|DT)_\w+|Ascend910_95(79|81|89|99)": "dav-3510",

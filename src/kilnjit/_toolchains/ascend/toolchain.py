@@ -1,4 +1,4 @@
-"""Finds PTO's headers and the compiler, which is bisheng for an NPU and a host compiler for the simulator."""
+"""Finds the headers of PTO (Ascend's tile library) and the compiler: bisheng for an NPU, g++ or clang to simulate."""
 
 import functools
 import os
@@ -103,7 +103,7 @@ def _probe(path: str, wrapped: wrappers.Wrappers, settings: Settings) -> tuple[d
 
     quiet = host.for_probe(settings)
     output = processes.run([path, "--version"], quiet).output
-    # Like clang, bisheng prints the real program's folder, even behind a wrapper.
+    # Like clang, bisheng prints its own folder as "InstalledDir", even when `path` is a wrapper script.
     folders = [os.path.dirname(os.path.realpath(path)), *re.findall(r"^InstalledDir: (.*)", output, re.M)]
     tools = [f"{folder}/{name}" for folder in folders for name in ("bisheng", "ccec", "ld.lld")]
     programs = [path, *wrapped.scripts, *tools]

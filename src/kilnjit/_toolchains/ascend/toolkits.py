@@ -1,4 +1,4 @@
-"""Finds the CANN toolkits, in order of preference."""
+"""Finds the installed CANN toolkits (Ascend's SDK), in order of preference."""
 
 from __future__ import annotations
 

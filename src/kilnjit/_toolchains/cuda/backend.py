@@ -34,7 +34,7 @@ _DTYPE_NAMES = {
 }
 
 # In TORCH_CUDA_ARCH_LIST, 10.0 means the target `100`, but kilnjit's first release built `100a` instead. To keep that
-# release's bundles usable, these targets also accept a binary with the `a` suffix.
+# release's prebuilt binaries usable, these targets also accept a binary with the `a` suffix.
 _COVERED_BY_ARCH_SPECIFIC = ("100", "101", "103", "110", "120", "121")
 # Compiler messages for device code that refers to another file's device code, or that launches a kernel.
 _NEEDS_DEVICE_LINK = (
@@ -59,7 +59,7 @@ class CudaBackend(Backend[CudaCompiler]):
             return targets.parse(targets.as_torch_means(text), "TORCH_CUDA_ARCH_LIST")
         raise ToolchainError(
             f"the GPU to build for is not known, since {why} "
-            "To compile with no GPU, give arch='90' or set KILNJIT_ARCH=90. A torch extension takes only the variable."
+            "To compile with no GPU, give arch='90' or set KILNJIT_ARCH=90. For a torch extension, set the variable."
         ) from None
 
     def spell_target(self, target: str) -> str:
@@ -86,7 +86,7 @@ class CudaBackend(Backend[CudaCompiler]):
         return compiler
 
     def can_batch(self, recipe: Recipe) -> bool:
-        # A host function's resource report lists every kernel in its binary, so a batch would add unrelated kernels.
+        # A host function's resource report lists every kernel in its binary, so it must not share one with others.
         return recipe.kind != "shared"
 
     def for_query(self, recipe: Recipe, with_types: bool) -> Recipe:

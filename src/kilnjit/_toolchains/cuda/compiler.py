@@ -85,7 +85,7 @@ def command(recipe: Recipe, toolchain: Toolchain[CudaCompiler], output: str) -> 
     sources = [source.path for source in recipe.sources]
     for path in real([output, *sources]):
         if re.search(_UNSAFE_IN_PATH, path):
-            raise ArgumentError(f"nvcc cannot take the path {path}. kilnjit.build can: it goes through a link.")
+            raise ArgumentError(f"nvcc cannot take the path {path}. Use kilnjit.build, which symlinks it.")
     given = real(nvcc_command.given_flags(recipe, nvcc))
     line = [*nvcc.command, "-ccbin", nvcc.host.command[-1]]
     line += nvcc_command.flags(recipe, nvcc, given, real(recipe.host_flags))

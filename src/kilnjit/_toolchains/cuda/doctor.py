@@ -12,7 +12,7 @@ from kilnjit.errors import ToolchainError
 def checks(settings: Settings, cached_probe: ProbeCache) -> list[Check]:
     def nvrtc() -> str:
         found = toolchain.find_nvrtc(settings, cached_probe)
-        return f"{found} at {found.library}, from {found.why}; kernels use it first"
+        return f"{found} at {found.library}, from {found.why}; preferred to nvcc for kernels"
 
     def nvcc() -> str:
         found = toolchain.find_nvcc(settings, cached_probe)
@@ -26,7 +26,7 @@ def checks(settings: Settings, cached_probe: ProbeCache) -> list[Check]:
     def sass() -> str:
         found = disassembler.find("nvdisasm", settings)
         if not found:
-            raise ToolchainError("only .sass needs it: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm.")
+            raise ToolchainError("needed only to disassemble: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm.")
         return found
 
     return [

@@ -56,9 +56,9 @@ def _check_suitable(workspace: Workspace, command: Sequence[str]) -> None:
     if reason := workspace.settings.why_full_build:
         raise FullBuildNeeded(reason)
     if not queries.of(recipe) and any(re.match(r"--?Werror", word) for word in command):
-        raise FullBuildNeeded("dropping code can lead to a warning, which its flags make an error")
+        raise FullBuildNeeded("pruning unused code can cause a warning, and -Werror would make that an error")
     if not (recipe.entries or glue.plain_requests(recipe.sources[0], kernels=True)):
-        raise FullBuildNeeded("its only kernels may be templates that its host code instantiates")
+        raise FullBuildNeeded("the source's only kernels may be templates that its host code instantiates")
 
 
 def _unit(workspace: Workspace, nvcc: Nvcc, stage: Command, source: str) -> Unit:
@@ -66,7 +66,7 @@ def _unit(workspace: Workspace, nvcc: Nvcc, stage: Command, source: str) -> Unit
     route.check_compiler(nvcc.host, flags)
     recipe = workspace.recipe
     users_flags = (*recipe.flags, *recipe.host_flags)
-    # Making the toolkit a system folder moves it later in the search order. Do so only if no user folder can shadow it.
+    # -isystem moves the toolkit's headers later in the search order, so use it only if no user folder can shadow them.
     if not (workspace.settings.folders("CPATH") or any("isystem" in flag for flag in users_flags)):
         flags = nvcc_stages.with_toolkit_as_system(flags)
     output = nvcc_stages.value_of(stage, "-o")

@@ -23,7 +23,7 @@ _DEVICE_LINK_FLAG = r"-L.*|-l[^:].*|[^-].*\.[ao]"
 
 
 def through_link(path: str, nvcc: Nvcc) -> str:
-    """If a path is in the toolkit or a wheel, replace that root folder with the workspace's symbolic link to it."""
+    """If a path is in the toolkit or a pip wheel, return it by way of the build folder's symlink to that package."""
     wheel_links = {f"{WHEEL_LINK}{index}": root for index, root in enumerate(nvcc.wheel_roots)}
     for link_name, root in {TOOLKIT_LINK: nvcc.root, **wheel_links}.items():
         if path.startswith(root + "/"):
@@ -40,7 +40,7 @@ def link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Art
     own_flags = [flag for flag in recipe.link_flags if flag not in ("-lcuda", "-lcudart")]
 
     def attempt(adjustments: Adjustments) -> Output:
-        """Link. If a library is missing, ask to retry with a wheel's copy. A linker may report only one at a time."""
+        """Link. If a library is missing, ask to retry with it from a pip wheel. Each retry may reveal one more."""
         link_flags = with_wheel_libraries(own_flags, nvcc, adjustments.wheel_libraries)
         host_recipe = recipe._replace(flags=(), features=(), link_flags=tuple(link_flags))  # Drop nvcc's own flags.
         try:

@@ -1,4 +1,4 @@
-"""The nvcc arguments with which an exported capture's Makefile rebuilds the captured binary."""
+"""The nvcc arguments for the Makefile that `kilnjit export` writes, which rebuilds the binary of a saved call."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Builds nvcc's command lines.
 
 nvcc splits its options at commas and passes them through a shell, so only *plain* words, which need no quoting, are
-safe. So folders are reached through symlinks with plain names. Other unsafe words are quoted and passed by -Xcompiler.
+safe. Folders are therefore reached through plainly named symlinks. Other unsafe words go, quoted, through -Xcompiler.
 """
 
 from __future__ import annotations
@@ -61,9 +61,9 @@ def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable
     if not any(re.match(r"--?std\b", flag) for flag in user_flags):
         result.append(standard_flag(recipe))
     elif recipe.is_extension and not any(flag.startswith("-std=") for flag in user_flags):
-        # torch recognises only the spelling "-std=". After any other, it appends its own flag, so we do the same.
+        # torch recognises only "-std=". If the user wrote "--std", torch appends its own flag, so we do the same.
         user_flags.append(standard_flag(recipe))
-    # nvcc's -O affects only host code. Like torch, `load` and `load_inline` omit it, which saves seconds.
+    # nvcc's -O affects only host code. Like torch, omit it for a torch extension, which saves seconds of build time.
     is_plain_extension = recipe.is_extension and not recipe.features
     if not is_plain_extension and not any(re.match(r"-O\d|--optimize", flag) for flag in user_flags):
         result.append("-O3")
@@ -73,8 +73,8 @@ def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable
         result.append("-lineinfo")
     if "debug" in recipe.features:
         result.append("-g")
-    # 64-bit addresses let host code reach another binary's variables. Use them even before they are needed: they barely
-    # slow code that launches kernels, and adding them later would take a recompile of several seconds.
+    # FAR_FLAGS select 64-bit addresses, with which host code can reach another binary's variables. Add them up front:
+    # they barely slow code that launches kernels, and adding them later would take a recompile of several seconds.
     far_flags = shareable.FAR_FLAGS if shareable.applies_to(recipe) else []
     return [*result, *user_flags, *for_host([*host.code_flags(recipe, nvcc.host), *far_flags, *host_given])]
 
@@ -130,7 +130,7 @@ def is_plain(word: str) -> bool:
 def _host_compiler_word(nvcc: Nvcc, workspace: Workspace) -> str:
     """Return the value for -ccbin, which must be one plain word.
 
-    A more complex command is saved to a file. -ccbin then names native/tools/launcher.c, which runs the saved command.
+    Any other compiler command is saved to a file. -ccbin then names a program (native/tools/launcher.c) that runs it.
     """
     program, *arguments = nvcc.host.command
     if not arguments and is_plain(program):
@@ -154,6 +154,6 @@ def _safe_flags(flags: Iterable[str]) -> Iterator[str]:
         elif flag in ("-Wall", "-Wextra") or (flag.startswith(("-D", "-I")) and not is_plain(flag)):
             yield from for_host([flag])
         elif re.search(_SHELL_CHARACTERS, flag):
-            raise ArgumentError(f"the flag {flag!r} has characters that nvcc would hand to a shell.")
+            raise ArgumentError(f"the flag {flag!r} has shell metacharacters, and nvcc would pass them to a shell.")
         else:
             yield flag

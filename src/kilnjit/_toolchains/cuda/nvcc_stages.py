@@ -19,7 +19,7 @@ Command = list[str]
 _PASSED_VARIABLES = ("CICC_PATH", "NVVMIR_LIBRARY_DIR", "LD_LIBRARY_PATH")
 _NVIDIA_PROGRAMS = ("cudafe++", "cicc", "ptxas", "fatbinary")
 _EXTERNAL_FUNCTION = rb"\.extern\s+\.func\s+(?:\([^)]*\)\s*)?([\w$]+)"
-_SYSTEM_CALLS = (b"vprintf", b"malloc", b"free", b"__assertfail")
+_SYSTEM_CALLS = (b"vprintf", b"malloc", b"free", b"__assertfail")  # The driver defines these functions.
 
 
 class Stages(NamedTuple):
@@ -63,7 +63,7 @@ def value_of(command: Command, flag: str) -> str:
             return command[index + 1]
         if word.startswith(f"{flag}="):
             return word.removeprefix(f"{flag}=")
-    raise FullBuildNeeded(f"this nvcc gives {os.path.basename(command[0])} no {flag}")
+    raise FullBuildNeeded(f"this nvcc runs {os.path.basename(command[0])} without the flag {flag}")
 
 
 def only_flags(stage: Command, source: str) -> Command:
@@ -82,7 +82,7 @@ def with_toolkit_as_system(flags: Command) -> Command:
 
 
 def check_calls(workspace: Workspace, stages: Stages) -> None:
-    """Raise BodiesNeeded if PTX calls a function whose body was pruned. PTX that goes to ptxas is checked by ptxas."""
+    """Raise BodiesNeeded if PTX calls a function that kilnjit pruned as unused. Skip PTX that ptxas checks anyway."""
     for ptx in (value_of(stage, "-o") for stage in stages.cicc):
         if any(ptx in stage for stage in stages.ptxas):
             continue

@@ -46,7 +46,7 @@ class Library {
 
 enum class Direction { to_device, to_host };
 
-// Runs a call on the host. Gpu and Npu derive from this class, and override the steps that differ.
+// Runs a call on the host. Gpu and Npu derive from this class, and override the methods that differ.
 class Device {
  public:
   virtual ~Device() = default;
@@ -142,7 +142,7 @@ class Gpu : public Device {
     char* address;
     size_t size;
     cuda_.call("cuModuleGetGlobal_v2", &address, &size, module_, region.symbol);
-    if (size != region.size) fail(std::string(region.symbol) + " has changed its size");
+    if (size != region.size) fail(std::string(region.symbol) + " has a different size than when it was captured");
     return address;
   }
 

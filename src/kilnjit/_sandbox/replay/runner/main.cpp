@@ -1,4 +1,4 @@
-// Makes one captured call again and checks what it writes. call.h describes the call.
+// Repeats one captured function call or kernel launch, and checks what it writes. call.h describes the call.
 //
 //   ./replay [--device N] [--rtol X] [--atol X]     exits with 0 if all outputs match
 #include <kilnjit/detail/compare.h>
@@ -24,7 +24,6 @@ struct Options {
   double atol = 0;
 };
 
-// Returns false if the command line is wrong.
 bool parse_options(int argc, char** argv, Options& options) {
   for (int i = 1; i < argc; i += 2) {
     const std::string flag = argv[i];
@@ -144,7 +143,7 @@ int main(int argc, char** argv) {
     std::fprintf(stderr, "usage: %s [--device N] [--rtol X] [--atol X]\n", argv[0]);
     return 2;
   }
-  if (!enter_own_folder()) fail("its own folder cannot be found");
+  if (!enter_own_folder()) fail("this program cannot find the folder that contains it");
 
   const std::unique_ptr<Device> device = open_device(static_cast<int>(options.device_index));
   device->load();

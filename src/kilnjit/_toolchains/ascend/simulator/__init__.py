@@ -1,1 +1,1 @@
-"""Builds Ascend source for PTO's CPU simulator."""
+"""Builds Ascend source for the CPU simulator of PTO, Ascend's tile library."""

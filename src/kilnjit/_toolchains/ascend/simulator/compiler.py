@@ -1,4 +1,7 @@
-"""Builds an NPU source for PTO's CPU simulator: preprocess, check the #if guards, rewrite the launches, compile."""
+"""Builds an NPU source for the CPU simulator of PTO, Ascend's tile library.
+
+It preprocesses, checks that no #if has emptied a kernel, rewrites each <<<...>>> launch as a call, and compiles.
+"""
 
 from __future__ import annotations
 
@@ -71,7 +74,7 @@ def build(recipe: Recipe, compiler: Compiler, workspace: Workspace, unit: bytes,
     command = [*compiler.command, "-O2", *flags]
     workspace.write("unit.cpp", b"#include <kilnjit_simulator.h>\n" + unit)
 
-    # For an NPU, a source is compiled in two passes, for cube and vector cores. The simulator must choose one pass.
+    # An NPU build has two passes, for cube (matrix) cores and for vector cores. A simulator build must choose one pass.
     passes = [_preprocess(command, guards.BOTH_CORES, workspace)]
     texts = _user_texts(passes, workspace)
     if any(re.search(_CORE_MACRO, text) for text in texts.values()):
@@ -137,7 +140,7 @@ def _user_texts(passes: list[list[_Piece]], workspace: Workspace) -> dict[str, s
 
 
 def _kept_lines(pieces: list[_Piece]) -> guards.Lines:
-    """Return the lines of the user's files that a pass has kept, with their literals masked."""
+    """Return the lines of the user's files that a preprocessor pass has kept, with literals blanked out."""
     kept: dict[tuple[str, int], str] = {}
     for piece in pieces:
         if not piece.file:
@@ -181,12 +184,12 @@ def _refuse_waits(lines: guards.Lines) -> None:
     for (file, number), line in lines.items():
         if wait := re.search(_WAIT_FOR_OTHER_CORES, line):
             raise CompileError(
-                f"{file}:{number}: {wait[1]} waits for other cores, but the simulator runs one at a time."
+                f"{file}:{number}: {wait[1]} waits for other cores, but the simulator runs one core at a time."
             )
 
 
 def _marker_of_bfloat16(lines: guards.Lines, unit: bytes) -> str | None:
-    """Return None if bfloat16 is unused. Otherwise return a line marker that makes an error point at its first use."""
+    """Return None if bfloat16 is unused. Otherwise return a line marker that points an error at the first use."""
     if b"bfloat16" in unit:
         return '# 1 "a template argument"'
     for (file, number), line in lines.items():
@@ -213,6 +216,6 @@ def _with_pto_edited(text: str, must_store: bool) -> str:
 
 def _unknown_version(what: str) -> CompileError:
     return CompileError(
-        f"this version of PTO words its {what} in a way that kilnjit's simulator does not know, so a broken kernel "
-        "could pass. Set PTO_LIB_PATH to a version that docs/ascend.md names."
+        f"this version of PTO words its {what} in a way that kilnjit cannot patch for the simulator, so a kernel's "
+        "bugs could go unreported. Set PTO_LIB_PATH to a version of PTO that docs/ascend.md lists."
     )

@@ -1,9 +1,10 @@
-"""Checks that a source's #if guards do not leave its kernels empty on the simulator.
+"""Checks that a source's #if conditions (*guards*) do not leave its kernels empty on the Ascend CPU simulator.
 
 If a kernel's body is guarded for a different chip or kind of core, the kernel compiles and runs, but writes nothing.
 
-An NPU has cube cores and vector cores, and a source is preprocessed and compiled once for each kind. Each such run is a
-*pass*. The simulator can compile only one pass, so this module also chooses a pass that keeps all the kernels' work.
+An NPU has cube (matrix) cores and vector cores, and a source is preprocessed and compiled once for each kind. Each such
+run is a *pass*. The simulator can compile only one pass, so this module also chooses a pass that keeps all the kernels'
+*work*, meaning their calls and stores.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ _ENDS_IN_RETURN = re.compile(r"\breturn\s*$")
 # These capture the name of a pointer to global memory: in `__gm__ float* x,` or `GM_ADDR x,`, and in `x = (__gm__ ...`.
 _DECLARED_POINTER = r"(?:__gm__[^;,()=]*\*[\w\s]*?|GM_ADDR\s+)\b(\w+)\s*[,;)=]"
 _ASSIGNED_POINTER = r"(\w+)\s*=[^;=]*__gm__"
-_OVERRIDE_ADVICE = "If that is intended, give defines={'KILNJIT_TRUST_GUARDS': 1}."
+_OVERRIDE_ADVICE = "To skip this check, pass defines={'KILNJIT_TRUST_GUARDS': 1}."
 
 
 class _Role(enum.StrEnum):
@@ -61,7 +62,7 @@ class _Statement(NamedTuple):
     lines: range
     function: str
     role: _Role
-    guarded: bool  # True inside an #if that tests the target.
+    guarded: bool  # True inside an #if that tests the target: the chip or the kind of core.
 
     @property
     def does_work(self) -> bool:
@@ -107,7 +108,7 @@ def choose(texts: Mapping[str, str], passes: Sequence[Lines]) -> int:
     lost = min(needed - summaries[BOTH_CORES].work or needed)
     raise CompileError(
         f"{lost.file}:{lost.lines[0]}: cube and vector cores take different branches in {lost.function}, and the "
-        "simulator can run only one. Guard each part with an #if of its own."
+        "simulator can run only one branch. Put each kind of core's code under a separate #if, without #else or #elif."
     )
 
 
@@ -171,8 +172,8 @@ def _candidates(passes: Sequence[Lines], core_constants: Sequence[_Statement]) -
     if not preferred:
         file, number = core_specific[0]
         raise CompileError(
-            f"{file}:{number}: this tells cube cores from vector cores, and the simulator has one pass "
-            f"for both. Guard each part with an #if of its own. {_OVERRIDE_ADVICE}"
+            f"{file}:{number}: this line tells cube cores from vector cores, but the simulator compiles the source "
+            f"only once for both. Put each kind of core's code under a separate #if. {_OVERRIDE_ADVICE}"
         )
     return preferred
 
@@ -192,14 +193,14 @@ def _check_has_work(statements: Sequence[_Statement], chosen: _Pass, in_every_pa
             return False
         if not item.guarded and item.function not in chosen.skipped_functions:
             return False
-        # In a helper, count only stores. A helper may rightly be empty, such as a fence that only another chip needs.
+        # In a helper, count only stores. A helper may rightly be empty, as when it is a fence for another chip only.
         return item.does_work if idle_roles[item.function] is _Role.KERNEL else item.role is _Role.STORE
 
     for item in statements:
         if is_lost_work(item) or (item.guarded and item in returns_on_every_core):
             raise CompileError(
-                f"{item.file}:{item.lines[0]}: its guards leave {item.function} nothing to do on the simulator, which "
-                f"stands for dav-2201 (__CCE_AICORE__ is 220). {_OVERRIDE_ADVICE}"
+                f"{item.file}:{item.lines[0]}: its guards leave {item.function} nothing to do. Check each #if here: "
+                f"the simulator models the dav-2201 chip, where __CCE_AICORE__ is 220. {_OVERRIDE_ADVICE}"
             )
 
 
@@ -252,7 +253,7 @@ def _statements(file: str, code: str, macros: str) -> Iterator[_Statement]:
         declaration += text
         if directive.startswith("if"):
             state_at_if.append((function, depth))
-        elif directive.startswith("el") and state_at_if:  # Rewind, since each branch may open the same brace.
+        elif directive.startswith("el") and state_at_if:  # Restore the depth: each branch may open the same brace.
             function, depth = state_at_if[-1]
         elif directive == "endif" and state_at_if:
             state_at_if.pop()

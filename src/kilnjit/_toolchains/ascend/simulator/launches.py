@@ -1,4 +1,4 @@
-"""Rewrites `kernel<<<blocks, l2, stream>>>(arguments)` as a call to the simulator's loop over blocks.
+"""Rewrites `kernel<<<blocks, l2, stream>>>(arguments)` as a call to the CPU simulator's loop over blocks.
 
 The input is preprocessed text, so launches in headers and macros are found too. Line numbers are preserved.
 """
@@ -16,7 +16,6 @@ _LONGEST_NAME = 1000
 
 
 def rewrite(text: str) -> str:
-    """Return the text with each of its launches replaced by a call of kilnjit_simulator::launch."""
     code = tokens.without_directives(tokens.masked(text))  # Offsets in `code` match those in `text`.
     parts: list[str] = []
     copied_up_to = 0
@@ -28,7 +27,7 @@ def rewrite(text: str) -> str:
         if start is None or not closing or ";" in code[opening.end() : closing.start()]:
             raise CompileError(f"this launch is not of the form kernel<<<...>>>(...): {text[opening.start() :][:80]}")
         parenthesis = code.index("(", closing.end())
-        # The arguments are evaluated once, and each block gets its own copies.
+        # The arguments are evaluated once, and each block gets its own copy of each argument.
         parts += (
             text[copied_up_to:start],
             "::kilnjit_simulator::launch([&](auto... kj_arguments) { ",

@@ -36,7 +36,7 @@ inline void check_mapped(__int128 first, __int128 end) {
   throw std::out_of_range("a global tensor's shape and strides reach beyond its memory");
 }
 
-// Checks the bounds of a tile load or store. Either operation copies the global tensor's whole shape.
+// Checks the bounds of a tile load or store. Both copy every element of `global`, a tensor in global memory.
 template <class Tile, class Global>
 void check_copy(Tile&, Global& global) {
   constexpr int kRank = 5;
@@ -53,7 +53,7 @@ void check_copy(Tile&, Global& global) {
   }
   if constexpr (requires { Tile::Rows + Tile::Cols + Tile::isRowMajor; }) {
     int64_t rows = shape[3], columns = shape[4];
-    int64_t& stacked = Tile::isRowMajor ? rows : columns;  // The first three axes are folded into this one.
+    int64_t& stacked = Tile::isRowMajor ? rows : columns;  // Gets multiplied by the first three extents.
     for (int axis = 0; axis < 3 && stacked <= INT_MAX; ++axis) stacked *= shape[axis];
     check_range("the number of rows that are copied", rows, Tile::Rows);
     check_range("the number of columns that are copied", columns, Tile::Cols);

@@ -1,4 +1,5 @@
-// Adds the NPU compiler's built-ins that PTO's CPU simulator lacks. Included before the user's source.
+// PTO, Ascend's tile library, has a CPU simulator. This header adds the NPU compiler's built-ins that the simulator
+// lacks, and is included before the user's source.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +14,7 @@ namespace kilnjit_simulator {
 inline thread_local bool stored;
 
 [[noreturn]] inline void fail() {
-  throw std::runtime_error("a PTO constraint was violated; the error stream says which");
+  throw std::runtime_error("a PTO constraint was violated; see stderr for details");
 }
 [[noreturn]] inline void fail(const char* condition, const char* file, unsigned line, const char*) {
   throw std::runtime_error(file + (":" + std::to_string(line)) + ": a constraint was violated: " + condition);
@@ -22,7 +23,7 @@ inline thread_local bool stored;
 
 #include <pto/pto-inst.hpp>
 
-// Kernels test these macros in #if guards. They are defined after the include, since PTO's headers must not see them.
+// Kernels test these macros with #if. They are defined after the include, since PTO's headers must not see them.
 #define __CCE__ 1
 #define __CCE_AICORE__ 220
 #define __NPU_ARCH__ 2201
@@ -50,8 +51,8 @@ inline thread_local bool stored;
 #define set_atomic_none()
 #define dcci(...)
 
-// These are variables, because macros would clash with kernels' local variables of the same names. The namespace stops
-// kilnjit from mistaking them for the user's global variables.
+// These built-ins are variables, because macros would clash with kernels' local variables of the same names. The
+// namespace stops kilnjit from mistaking them for the user's global variables.
 namespace kilnjit_simulator {
 inline thread_local int64_t block_idx, block_num;
 }
@@ -91,7 +92,7 @@ void launch(Kernel kernel, Blocks blocks, Arguments... arguments) {
   for (uint32_t block = 0; block < blocks.count; ++block) {
     block_idx = block;
     asked_which_half = asked_how_many = false;
-    // A block has two vector cores, or "halves". Skip the second unless get_subblockid() is called to tell them apart.
+    // A block has two vector cores, or "halves". Run the second half only if the first calls get_subblockid().
     const uint32_t halves = KILNJIT_HAS_HALVES ? 2 : 1;
     for (uint32_t half = 0; half < halves; ++half) {
       const pto::cpu_sim::ScopedExecutionContext context(block, half, halves);
@@ -99,13 +100,16 @@ void launch(Kernel kernel, Blocks blocks, Arguments... arguments) {
       if (!asked_which_half) break;
     }
     if (KILNJIT_HAS_CUBE_WORK && asked_which_half && !asked_how_many)
-      throw std::runtime_error("this kernel counts on two vector cores beside a cube core, which is not simulated");
+      throw std::runtime_error(
+          "this kernel calls get_subblockid() but not get_subblockdim(), so it assumes that there are "
+          "two vector cores beside a cube core. The simulator runs only one vector core if a kernel uses a cube core");
   }
   // An integer argument of 0 may be an empty size, in which case storing nothing is correct.
   if (KILNJIT_MUST_STORE && !stored && !(is_zero(arguments) || ...))
     throw std::runtime_error(
-        "the kernel stored no tile. Is its body under a guard that does not hold for dav-2201, or that needs a define? "
-        "If storing nothing is intended, give defines={'KILNJIT_TRUST_GUARDS': 1}");
+        "the kernel stored no tile. An #if may have removed its body: check for a condition that is false on the "
+        "simulated NPU model (dav-2201), or that needs a macro which you have not defined. "
+        "If storing nothing is intended, pass defines={'KILNJIT_TRUST_GUARDS': 1}");
 }
 
 inline int64_t blocks() { return block_num; }

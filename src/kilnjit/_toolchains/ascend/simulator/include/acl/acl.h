@@ -1,1 +1,1 @@
-// An empty stand-in. Kernel files include this header for aclrtStream, which PTO's simulator already declares.
+// An empty stand-in for the Ascend SDK's header. Kernels include it for aclrtStream, which the CPU simulator declares.

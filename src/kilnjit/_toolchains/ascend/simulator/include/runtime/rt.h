@@ -1,1 +1,1 @@
-// An empty stand-in. Kernel files include this header, but need nothing from it on the simulator.
+// An empty stand-in for the Ascend SDK's header. Kernels include it, but need nothing from it on the CPU simulator.
