@@ -11,15 +11,15 @@
 namespace kilnjit {
 namespace {
 
-// _core.pyi documents these members.
+// A call goes to `direct` if it needs no gradient and has no dispatch key outside `plain_keys`, else to `general`.
 struct Gate {
   PyObject header;
   vectorcallfunc vectorcall;
   PyObject* direct;
   PyObject* general;
   unsigned long long plain_keys;
-  PyObject* kernels;  // torch's set of the kernels registered from Python.
-  PyObject* rivals;   // A tuple of kernels. If any is in `kernels`, `direct` would bypass it and must not be used.
+  PyObject* kernels;  // torch's set that names every operator kernel registered from Python.
+  PyObject* rivals;   // A tuple of kernel names that `direct` would bypass. If any is in `kernels`, use `general`.
 };
 
 PyTypeObject gate_type =

@@ -60,7 +60,7 @@ void BoundArrays::add_operand(PyObject* array) {
       if (is_operators_) refuse_new_overlap(entry, address);
       if (entry.index != kNotPassed) call->arguments.frame().pack_address(entry.index, address);
     } else if (exporter_of(entry.watch.object()) == Exporter::unusual) {
-      return;  // Python describes such an array anew at every run, so accept() need not record its state.
+      return;  // This sort of array is re-read through Python at every run, so skip recording its state.
     }
     entry.watch.accept();
   } catch (Refusal& refusal) {
@@ -69,7 +69,7 @@ void BoundArrays::add_operand(PyObject* array) {
   }
 }
 
-// Refuses a new address that may change which arrays overlap: Op.bind chose what to copy and zero from the overlaps.
+// Refuses a move that may change which arrays overlap, since the overlaps decided what Op.bind copies or zeroes.
 void BoundArrays::refuse_new_overlap(const Entry& moved, char* address) const {
   Array array = moved.watch.array();
   array.data = address;
@@ -98,7 +98,7 @@ void BoundArrays::refuse_new_overlap(const Entry& moved, char* address) const {
     if (size != copy.elements.size()) refuse_with_text("changed", "shape or strides");
     if (size == 0 || std::memcmp(copy.elements.data(), array.data, size) == 0) return;
 
-    // Refuse to change a struct that was copied to the device, since an earlier launch may still be reading it there.
+    // Refuse to update a field of a struct in device memory, since an earlier launch may still be reading that struct.
     const bool is_field = copy.index >= call.plan.argument_count;
     if (is_field && call.arguments.frame().needs(call.plan.parameters[copy.index].owner, Frame::kDeviceCopy)) {
       refuse_with_text("changed", "elements");

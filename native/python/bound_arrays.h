@@ -1,5 +1,6 @@
-// Checks the arrays of a kilnjit.Step before each run. If an array's address has changed, the step uses the new address
-// or refuses to run. Arrays that were packed by copy, into a std::vector or a struct's field, are copied again.
+// Checks the arrays of a kilnjit.Step (a reusable call made by bind()) before each run. If an array's address has
+// changed, the step uses the new address or refuses to run. If bind() copied an array's elements into a std::vector or
+// a struct's field, the elements are copied again.
 #pragma once
 
 #include <string>
@@ -17,13 +18,13 @@ class BoundArrays {
   // Also watches an argument of a kilnjit.Op, even if the C++ function receives only a copy of it, or only its sizes.
   void add_operand(PyObject* array);
 
-  // From now on, lets an array move only by a multiple of `bytes`, since the code was chosen for the array's alignment.
+  // From now on, lets an array move only by a multiple of `bytes`, since the kernel choice depended on alignment.
   void keep_alignment(uintptr_t bytes) { kept_alignment_ = bytes; }
 
   // Updates the addresses and copies in the call, or raises an ArgumentError. `call` is null if the step makes no call.
   void refresh(Call* call);
 
-  // Says whether the call writes this array. If so, the call reports the write to torch itself.
+  // Says whether the call writes this array. If so, the call also increments the tensor's autograd version.
   bool is_written(PyObject* array) const;
   // Returns a list of (array, whether the call may write it).
   Ref describe() const;
@@ -38,7 +39,7 @@ class BoundArrays {
     Watch watch;
     int index;  // The position of the argument or field, or kNotPassed.
     bool is_written;
-    bool can_follow;  // True if only the packed arguments hold the address, so that it can be updated there.
+    bool can_follow;  // True if the address is stored only in the packed arguments, so a new one can replace it.
   };
 
   struct Copy {

@@ -1,4 +1,5 @@
-// The base class of kilnjit.Tuned. Similar calls form a *kind*, and each call goes to the function chosen for its kind.
+// The base class of kilnjit.Tuned. A call's *kind* is a hash that calls with similar arguments share. Each call goes to
+// the function that was chosen for its kind.
 #include <algorithm>
 
 #include "python/argument_kinds.h"
@@ -19,7 +20,7 @@ struct ByKind {
 
 PyTypeObject by_kind_type =
     make_type("kilnjit._core.ByKind", sizeof(ByKind), Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-              "Calls the function that was chosen for a call's kind, or that `_find_target` chooses.");
+              "Calls the function chosen for similar arguments. If there is none yet, `_find_target` chooses one.");
 
 ByKind& state_of(PyObject* self) { return *reinterpret_cast<ByKind*>(self); }
 

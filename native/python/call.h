@@ -1,4 +1,4 @@
-// Makes one call from Python: it packs the arguments, reads the launch keywords, and runs the entry point.
+// Makes one call from Python: packs the arguments, reads the launch keywords, and runs the C++ function or kernel.
 #pragma once
 
 #include "python/arguments.h"
@@ -7,7 +7,8 @@
 
 namespace kilnjit {
 
-// Thrown to retry a call. `description` is a new plan, or picks an overload. See Plan.refine in kilnjit/_call/plan.py.
+// Thrown to retry a call. `description` is either a new plan (the rules for checking and packing the arguments), or a
+// Python function that picks an overload. See Plan.refine in kilnjit/_call/plan.py.
 struct Refined {
   Ref description;
 };
@@ -19,7 +20,7 @@ struct Call {
   void prepare(PyObject* const* args, size_t count, PyObject* keyword_names);
   PyObject* run();
 
-  // Throws Refined if Python can supply a plan that may accept the refused argument.
+  // Asks Python for another plan that may accept the rejected argument, and throws Refined if there is one.
   void try_to_refine(const Refusal& refusal);
 
   // Runs `body`, and turns a Refusal from it into an ArgumentError.

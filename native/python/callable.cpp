@@ -15,16 +15,16 @@ namespace {
 struct Callable {
   Indexed base;
   vectorcallfunc vectorcall;
-  PythonPlan* plan;  // Null until the first call.
-  // For a template or an overloaded name, the function that picks what to call. It is `choose` of
-  // kilnjit/_api/deduction.py, with the first arguments bound. Otherwise null.
+  PythonPlan* plan;  // How to check and pack the arguments. Null until the first call.
+  // For a template or an overloaded name, the Python function that picks the instance or overload to call: a
+  // functools.partial of `choose` in kilnjit/_api/deduction.py. Otherwise null.
   PyObject* chooser;
   PyObject* choices;  // A dict that caches the chooser's result for each pattern of argument types.
 };
 
 PyTypeObject callable_type =
     make_type("kilnjit._core.Callable", sizeof(Callable), Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-              "Checks and packs arguments by the plan that _prepare gives at the first call.");
+              "Checks and packs arguments, following the plan that _prepare returns at the first call.");
 
 Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self); }
 
@@ -51,7 +51,7 @@ Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self
   static PyObject* method = intern("_prepare");
   const Untraced untraced;
   const Ref description = run_python([&] { return PyObject_CallMethodOneArg(self, method, values.get()); });
-  // Another thread may have got here first.
+  // Another thread may have installed a plan meanwhile.
   if (!as_callable(self).plan) adopt(self, description.get());
 }
 
@@ -128,8 +128,8 @@ PyObject* vectorcall(PyObject* self, PyObject* const* args, size_t flagged_count
 PyMethodDef methods[] = {
     {"bind", as_method(bind_callable), METH_FASTCALL | METH_KEYWORDS,
      "bind($self, /, *args, **kwargs)\n--\n\n"
-     "Check and pack a call's arguments once, and return a step that makes the call.\n\n"
-     "The step keeps the arrays alive. If one gets other memory, the step uses that or refuses to run."},
+     "Check and pack a call's arguments once, and return a Step. Calling step() then makes the call.\n\n"
+     "The step keeps the arrays alive. If an array's address changes, the step uses the new one or raises an error."},
     {},
 };
 

@@ -6,8 +6,8 @@
 
 namespace kilnjit {
 
-// These take the arguments of a vectorcall, except that an omitted positional argument may be null. For `arrays`, see
-// Arguments::use_arrays.
+// Both functions take the arguments of a vectorcall, except that an omitted positional argument may be null. `arrays`
+// may be null. Otherwise it has, for each argument, the Array that the caller has already read from it, or null.
 PyObject* call_callable(PyObject* self, PyObject* const* args, size_t count, PyObject* keyword_names,
                         const Array* const* arrays);
 PyObject* bind_callable(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keyword_names);

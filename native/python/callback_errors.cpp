@@ -4,10 +4,11 @@
 namespace kilnjit {
 namespace {
 
-// The GIL guards the next two variables. They are leaked, since threads may still be in a call as the process exits.
+// The GIL protects the next two variables. They are leaked, since threads may still be in a call as the process exits.
 auto& host_calls = *new RunningCalls<Ref>;
-// For each thread, the last callback exception that matched no recorded call. Recording starts when the process creates
-// its first callback. Only calls that began before then read this list, so no later call can raise a stale exception.
+// For each thread, the last exception from a Python callback that could not be assigned to a running call. Calls are
+// listed in `host_calls` only once the process has created a callback. A call that began earlier takes its exception
+// from here instead. Later calls never read this list, so they cannot raise a stale exception.
 auto& unclaimed = *new std::vector<std::pair<pthread_t, Ref>>;
 
 // The calls that may have run a failed callback, as pointers to their `failure` members.
@@ -36,7 +37,7 @@ Suspects innermost_call_of(pthread_t thread) {
 }
 
 // Finds the calls that may be running this callback. `passing_thread` is the thread that passed the callback to C++.
-// It is 0 if Python code on the current thread is waiting for the callback. Needs running_xla_calls.mutex to be held.
+// Pass 0 if Python code on the current thread is waiting for the callback. Lock running_xla_calls.mutex first.
 Suspects find_suspects(pthread_t passing_thread) {
   Suspects suspects = innermost_call_of(pthread_self());
   if (!suspects.empty() || !passing_thread) return suspects;

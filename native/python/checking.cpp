@@ -1,4 +1,4 @@
-// Helpers for kilnjit/_sandbox/check, for work that Python would do too slowly or cannot do at all.
+// Helpers for kilnjit.check (kilnjit/_sandbox/check), for work that Python would do too slowly or cannot do at all.
 #include <signal.h>
 #include <ucontext.h>
 
@@ -110,9 +110,9 @@ PyMethodDef checking_functions[] = {
     {"copy_elements", copy_elements, METH_VARARGS,
      "Copy an array's elements, but not the gaps between them, to an array of the same shape. Strides are in bytes."},
     {"find_poisoned", find_poisoned, METH_VARARGS,
-     "Return how many elements equal the given one in each of two buffers, and the offset of the first."},
+     "Count the positions where buffer 1 holds element 1 and buffer 2 holds element 2. Return (count, first offset)."},
     {"record_faults", record_faults, METH_O,
-     "Have a segmentation fault write its kind and address to this address before it ends the process."},
+     "Install a SIGSEGV handler that writes the access type and fault address to the given address and re-raises."},
     {}};
 
 }  // namespace kilnjit

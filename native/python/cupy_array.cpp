@@ -58,7 +58,8 @@ bool is_attribute(PyObject* object, const char* name, const void* member) {
   return value && value.get() == member;
 }
 
-// Says whether `object`, read as a CupyArray, equals `expected`. For safety, checks members before following pointers.
+// Says whether `object`, read as a CupyArray, equals `expected`. The layout may be wrong, so this verifies the plain
+// members before it dereferences any pointer.
 bool matches(PyObject* object, const Array& expected) {
   if (static_cast<size_t>(Py_TYPE(object)->tp_basicsize) < sizeof(CupyArray)) return false;
   const auto& source = *reinterpret_cast<const CupyArray*>(object);

@@ -1,4 +1,4 @@
-// Helpers for reading attributes of the Python objects that describe plans and operators to the native code.
+// Helpers for reading attributes of the Python objects that describe calls and operators to the native code.
 #pragma once
 
 #include <cstring>
@@ -14,7 +14,7 @@ Enum enum_named(const char* name, const char* const (&names)[N]) {
   for (size_t i = 0; i < N; ++i) {
     if (std::strcmp(name, names[i]) == 0) return static_cast<Enum>(i);
   }
-  fail("LoadError", "the call core does not know '%s'. Reinstall kilnjit.", name);
+  fail("LoadError", "kilnjit's compiled extension module does not know the name '%s'. Reinstall kilnjit.", name);
 }
 
 inline uint32_t as_size(PyObject* integer) { return static_cast<uint32_t>(as_integer(integer)); }
@@ -22,13 +22,11 @@ inline uint32_t size_field(PyObject* object, const char* field) { return as_size
 
 inline bool flag_field(PyObject* object, const char* field) { return is_true(attribute(object, field).get()); }
 
-// Returns an empty Ref for None.
 inline Ref optional_field(PyObject* object, const char* field) {
   Ref value = attribute(object, field);
   return value.get() == Py_None ? Ref() : std::move(value);
 }
 
-// Applies `read` to each item of the field, and returns the results.
 template <class Read>
 auto list_field(PyObject* object, const char* field, Read&& read) {
   std::vector<decltype(read(object))> results;

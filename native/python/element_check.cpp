@@ -10,7 +10,7 @@ constexpr Py_ssize_t kMaxVerdicts = 64;
 
 int64_t row_size(const Array& array) { return array.ndim > 1 ? array.shape[array.ndim - 1] * array.itemsize : 0; }
 
-// For an object that holds an address. Such an object has Exporter::unusual only if it is a ctypes byref or pointer.
+// `value` must be an object that holds an address. Among those, only ctypes' byref and pointers are Exporter::unusual.
 bool is_of_ctypes(PyObject* value) {
   const Exporter exporter = exporter_of(value);
   return exporter == Exporter::ctypes || exporter == Exporter::unusual;

@@ -10,12 +10,12 @@
 namespace kilnjit {
 namespace {
 
-// Encodes `value` as a float of 8 or 16 bits, rounding its magnitude up.
+// Encodes `value` as a float of 8 or 16 bits, rounding away from zero.
 uint64_t encode_small_float(double value, const Decoder& element, bool has_sign) {
   const uint64_t sign_bit = uint64_t{1} << (8 * element.size - 1);
   uint64_t low = 0;
   uint64_t high = has_sign ? sign_bit - 1 : 2 * sign_bit - 1;
-  while (low < high) {  // Binary search: larger magnitudes have larger codes, and the NaNs come last.
+  while (low < high) {  // Binary search: the bit patterns increase with the absolute value, and the NaNs come last.
     const uint64_t middle = (low + high) / 2;
     if (element.read(reinterpret_cast<const char*>(&middle)) < std::abs(value)) {
       low = middle + 1;
@@ -77,7 +77,7 @@ PyObject* fill_with_integers(PyObject*, PyObject* args) {
   if (element_size == 0) return PyErr_Format(PyExc_ValueError, "an element cannot be empty");
   fill_with(reinterpret_cast<char*>(address), size, element_size, seed, [&](uint64_t bits) -> uint64_t {
     if (limit) return bits % limit;
-    // Every bit width is equally likely, so that small numbers occur too.
+    // Pick the number of significant bits uniformly at random, so that small numbers occur too.
     const int unused_bits = 64 - static_cast<int>(1 + bits % (8 * element_size));
     return static_cast<uint64_t>(static_cast<int64_t>(bits) >> unused_bits);
   });
@@ -108,9 +108,9 @@ PyObject* has_new_number(PyObject*, PyObject* args) {
 PyMethodDef elements_functions[] = {
     {"fill_with_reals", fill_with_reals, METH_VARARGS, "Fill memory with random floats of a dtype, within a range."},
     {"fill_with_integers", fill_with_integers, METH_VARARGS,
-     "Fill memory with random integers below a limit, of which the first is the largest. A limit of 0 allows any."},
+     "Fill memory with random integers below a limit. The first element is limit - 1. A limit of 0 means no limit."},
     {"has_new_number", has_new_number, METH_VARARGS,
-     "Say whether an element at the second address differs from that at the first, and is finite and not zero."},
+     "Given a buffer's old and new contents, say whether any element changed to a finite, non-zero value."},
     {}};
 
 }  // namespace kilnjit

@@ -17,17 +17,17 @@ enum class Exporter : uint8_t {
   record,   // A NumPy record: a buffer that holds one struct.
   ctypes,   // A ctypes array, number or structure.
   handle,   // A ctypes.c_void_p, which holds an address or receives one.
-  integer,  // This and the next three are scalars, such as NumPy's.
+  integer,  // This and the next three are scalar types, such as numpy.int32.
   boolean,
   real,
   complex,
   stream,
-  unusual,  // Read by `describe` in kilnjit/_call/exporters.py, if it is an array at all.
+  unusual,  // Anything else. `describe` in kilnjit/_call/exporters.py reads it, or reports that it is no array.
 };
 
 Exporter exporter_of(PyObject* object);
 
-// Like exporter_of, but a torch tensor counts as `unusual` if DLPack has no device type for the table's device.
+// Like exporter_of, but a torch tensor counts as `unusual` if DLPack has no type code for the device behind `table`.
 inline Exporter exporter_for(PyObject* object, const DeviceTable& table) {
   const Exporter exporter = exporter_of(object);
   return table.device_type < 0 && exporter == Exporter::torch ? Exporter::unusual : exporter;

@@ -14,7 +14,7 @@ struct Forwarder {
 
 PyTypeObject forwarder_type =
     make_type("kilnjit._core.Forwarder", sizeof(Forwarder), Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-              "Passes _count positional arguments to _target. Any other call goes to _arrange.");
+              "Forwards a call with exactly _count positional arguments to _target, and any other call to _arrange.");
 
 PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keywords) {
   const Forwarder& forwarder = *reinterpret_cast<Forwarder*>(self);

@@ -72,8 +72,8 @@ PyObject* on_device(const PythonPlan& plan, const Frame& frame, Body&& body) {
   return within(own(PyObject_CallFunction(plan.enter_device.get(), "i", frame.device())), body);
 }
 
-// Runs a function while keeping its device variables in sync with their copies in the library's other binaries. See
-// Mirror in kilnjit/_variables/library_state.py.
+// Each binary built from one source has its own copy of the source's __device__ variables. This runs a function and
+// keeps those copies in sync. See Mirror in kilnjit/_variables/library_state.py.
 [[gnu::noinline]] PyObject* run_mirrored(const PythonPlan& plan, Arguments& arguments, void* stream) {
   static PyObject* const is_needed = intern("is_needed");
   const bool is_captured = stream ? plan.table.is_recording(stream) : is_framework_capturing();
@@ -121,7 +121,7 @@ void retain_arrays(Arguments& arguments, void* stream, bool takes_stream) {
 
   Ref result = own(plan.mirror ? run_mirrored(plan, arguments, stream) : run(plan, arguments, stream));
 
-  // Avoid the driver if the call has only host arrays, unless the function took a stream and so may have queued a copy.
+  // With only host arrays, skip the GPU driver, unless the function took a stream and so may have queued a memcpy.
   const bool takes_stream = uses_current_stream || frame.stream_argument();
   const bool may_have_queued_copy = takes_stream && frame.any_needs(Frame::kHostMemory);
   if (!context && may_have_queued_copy && plan.table.is_usable()) context.emplace(plan.table, kAnyDevice);
@@ -135,7 +135,7 @@ void run_thunk(const PythonPlan& plan, Thunk thunk, void** arguments, void* resu
   const bool is_recorded = has_callbacks.load(std::memory_order_relaxed);
   if (is_recorded) [[unlikely]]
     begin_host_call(__builtin_frame_address(0));
-  // Avoid WithoutGil here: its destructor would take the GIL even if the function calls pthread_exit.
+  // Do not use WithoutGil: if the function calls pthread_exit, ~WithoutGil would take the GIL in a dying thread.
   PyThreadState* thread = PyEval_SaveThread();
   const std::optional<std::string> thrown = call_host_function(thunk, arguments, result);
   take_gil(thread);

@@ -10,7 +10,8 @@ void* current_stream_of(const PythonPlan& plan, const Frame& frame);
 
 PyObject* call_host(const PythonPlan& plan, Arguments& arguments);
 
-// Runs a thunk without the GIL. Re-raises a Python callback's exception, and turns a C++ exception into a LaunchError.
+// Runs a thunk (the generated wrapper that unpacks the arguments and calls the user's function) without the GIL.
+// Re-raises a Python callback's exception, and turns a C++ exception into a LaunchError.
 void run_thunk(const PythonPlan& plan, Thunk thunk, void** arguments, void* result);
 
 // How a thunk returns a std::string, a std::vector or similar. See kilnjit/include/kilnjit/detail/bind_std.h.

@@ -6,11 +6,11 @@ namespace kilnjit {
 
 PyTypeObject indexed_type =
     make_type("kilnjit._core.Indexed", sizeof(Indexed), Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-              "Remembers what _lookup answers for each subscript.");
+              "self[key] calls self._lookup(key), and caches the result.");
 
 namespace {
 
-// Compares the types of two equal keys. 1, True and 1.0 are equal as dict keys, but are different template arguments.
+// 1, True and 1.0 are equal as dict keys, but are different C++ template arguments, so the types must match too.
 bool same_types(PyObject* a, PyObject* b) {
   if (Py_TYPE(a) != Py_TYPE(b)) return false;
   if (!PyTuple_CheckExact(a)) return true;

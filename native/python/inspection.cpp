@@ -1,4 +1,4 @@
-// Describes and compares arrays for capture, replay and tuning. An ordinary call uses none of this.
+// Describes and compares arrays for kilnjit.capture, kilnjit.replay and tuning. An ordinary call uses none of this.
 #include <kilnjit/detail/compare.h>
 #include <kilnjit/detail/tensor_map_bit.h>
 
@@ -90,7 +90,7 @@ PyObject* without_unsafe_bit(PyObject*, PyObject* args) {
   uint64_t shape[kMaxMapRank], strides[kMaxMapRank];
   alignas(kTensorMapBytes) char copy[kTensorMapBytes];
   if (map_size != sizeof copy || shape_size != sizeof shape || strides_size != sizeof strides)
-    return PyErr_Format(PyExc_ValueError, "a map has 128 bytes, and its shape and strides 5 numbers each");
+    return PyErr_Format(PyExc_ValueError, "expected a tensor map of 128 bytes, 5 sizes and 5 strides");
   std::memcpy(copy, map, sizeof copy);
   std::memcpy(shape, packed_shape, sizeof shape);
   std::memcpy(strides, packed_strides, sizeof strides);
@@ -103,12 +103,12 @@ PyObject* without_unsafe_bit(PyObject*, PyObject* args) {
 
 PyMethodDef inspection_functions[] = {
     {"clear_unsafe_bit", without_unsafe_bit, METH_VARARGS,
-     "Return a copy of a tensor map that the driver made, with the unsafe bit cleared as tensor_map clears it."},
-    {"decode", decode, METH_VARARGS, "Return the elements of a dtype that these bytes hold, as floats."},
+     "Return a copy of a CUtensorMap with a driver bug worked around. See kilnjit/detail/tensor_map_bit.h."},
+    {"decode", decode, METH_VARARGS, "Decode bytes as elements of a dtype, and return a list of floats."},
     {"describe", describe_value, METH_O,
      "Return an array's address, dtype, item size, shape, byte strides, device type, device and tensor map, or None."},
     {"compare", compare_memory, METH_VARARGS,
-     "Return how many elements at two addresses differ, the offset of the first, and its two values."},
+     "Compare two buffers. Return the number of mismatches, and the first one's offset, expected and actual value."},
     {}};
 
 }  // namespace kilnjit

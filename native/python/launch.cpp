@@ -36,7 +36,6 @@ bool read_unsigned(PyObject* value, unsigned low, unsigned high, unsigned& out) 
   return PySequence_Fast_GET_SIZE(sequence) > 0;
 }
 
-// The value is one number, or a tuple or list of up to three.
 inline bool read_extent(PyObject* value, unsigned low, const Extent& high, Extent& out) {
   out = {1, 1, 1};
   if (PyTuple_Check(value) || PyList_Check(value)) return read_axes(value, low, high, out);
@@ -75,7 +74,6 @@ bool read_keyword(Keyword keyword, PyObject* value, LaunchKeywords& keywords) {
     keywords.has_block = true;
     return read_block(value, options.block);
   }
-  // The other keywords are optional, and None means the default.
   if (value == Py_None) return true;
   switch (keyword) {
     case kSmem: return read_unsigned(value, 0, INT_MAX, options.shared_bytes);

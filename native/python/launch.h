@@ -1,4 +1,4 @@
-// Reads the launch keywords, and launches a kernel from Python.
+// Reads a call's launch keywords (grid=, block=, stream= and so on), and launches a kernel from Python.
 #pragma once
 
 #include <optional>

@@ -6,7 +6,7 @@ namespace kilnjit {
 
 PyTypeObject strided_type = make_type("kilnjit.strided", sizeof(Marker), Py_TPFLAGS_HAVE_GC,
                                       "strided(array, /)\n--\n\n"
-                                      "Pass an array's address although it is not C-contiguous.");
+                                      "Wrap an array so that a call accepts it even if it is not C-contiguous.");
 PyTypeObject pointer_type = make_type("kilnjit.pointer", sizeof(Marker), Py_TPFLAGS_HAVE_GC,
                                       "pointer(array_or_address, /)\n--\n\n"
                                       "Pass a raw address. Only its alignment is checked.");
@@ -50,7 +50,7 @@ void add_markers(PyObject* module) {
   }
 
   static PyTypeObject current_type = make_type("kilnjit.CurrentStream", sizeof(PyObject), 0,
-                                               "Stands for the arrays' current stream, read at each call.");
+                                               "At each call, becomes the current stream of the arrays' framework.");
   current_type.tp_repr = [](PyObject*) { return PyUnicode_FromString("kilnjit.CURRENT_STREAM"); };
   add_type(module, current_type);
   current_stream_marker = checked(current_type.tp_alloc(&current_type, 0));

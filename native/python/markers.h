@@ -14,7 +14,7 @@ struct Marker {
 extern PyTypeObject strided_type;
 extern PyTypeObject pointer_type;
 extern PyObject* current_stream_marker;
-// A placeholder for an argument that uses its default value, or that the XLA handler fills in later.
+// A placeholder for an argument that uses its default value, or that XLA supplies later, when it runs the call.
 extern PyObject* deferred_marker;
 
 // Returns the value within kilnjit.strided or kilnjit.pointer. Anything else is returned as it is.

@@ -40,17 +40,17 @@ void add_table(PyObject* module, const char* name, const DeviceTable& table) {
 }
 
 PyMethodDef functions[] = {
-    {"reads_torch_directly", has_direct_torch_reads, METH_NOARGS, "Say whether torch's structures passed their test."},
+    {"reads_torch_directly", has_direct_torch_reads, METH_NOARGS, "Say whether kilnjit can read torch's C++ structs."},
     {"current_stream", stream_on_device, METH_O, "Return the stream that a launch with no arrays would use on a GPU."},
     {"dtype_of_format", dtype_of_format, METH_VARARGS, "Return the dtype of a buffer with this format and item size."},
     {"in_context", in_context, METH_VARARGS,
-     "Call function(device, context id) in the context that a launch would use, or in the one that holds kernels."},
+     "Call function(device, context id) in the GPU context for launching kernels (for loading them, if for_loading)."},
     {}};
 
 PyModuleDef definition = {
     .m_base = PyModuleDef_HEAD_INIT,
     .m_name = "kilnjit._core",
-    .m_doc = "The call core.",
+    .m_doc = "kilnjit's native code, which checks, packs and runs calls.",
     .m_size = -1,
     .m_methods = functions,
     .m_slots = nullptr,

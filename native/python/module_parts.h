@@ -39,7 +39,6 @@ PyCFunction as_method(Function* function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
-// Returns a static type that has its name, size, flags and docstring set, and every slot empty.
 inline PyTypeObject make_type(const char* name, size_t size, unsigned long flags, const char* doc) {
   PyTypeObject type{};
   Py_SET_REFCNT(reinterpret_cast<PyObject*>(&type), 1);
@@ -75,7 +74,7 @@ int clear_members(PyObject* self) {
 }
 
 // Sets tp_traverse and tp_dealloc for a type whose instances own the references in `members`. tp_clear is left unset,
-// since it would make the members null, which only some types can handle.
+// since tp_clear makes the members null, and only some types can handle null members.
 template <class Object, auto... members>
 void own_members(PyTypeObject& type) {
   type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {

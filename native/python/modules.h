@@ -1,4 +1,4 @@
-// Lists every Python module that the core imports. tests/test_layers.py reads this list.
+// Lists every Python module that kilnjit._core imports. tests/test_layers.py reads this list.
 #pragma once
 
 namespace kilnjit {

@@ -38,7 +38,7 @@ using torch::Tensor;
 
 constexpr int kDtypeCount = static_cast<int>(Dtype::other) + 1;
 
-// These three structs are passed and returned like c10::IntArrayRef, std::optional<c10::Device> and at::TensorBase.
+// These three structs have the same ABI as c10::IntArrayRef, std::optional<c10::Device> and at::TensorBase.
 struct Integers {
   const int64_t* data;
   size_t size;
@@ -63,11 +63,10 @@ struct Functions {
   int32_t (*cuda_device_type)();
   int32_t (*dtype_code[kDtypeCount])();  // Null for a dtype that torch lacks.
   PyObject* (*wrap)(const Tensor&);
-  // Null unless torch is built for CUDA. It is faster because it bypasses the dispatcher. Inductor uses it too.
+  // Bypasses the dispatcher, so is faster than `empty_strided`. Inductor uses it too. Null if torch lacks CUDA.
   ReturnedTensor (*empty_strided_cuda)(Integers shape, Integers strides, int8_t dtype, OptionalDevice);
 };
 
-// Returns null unless this version of torch has all the functions.
 [[gnu::cold, gnu::noinline]] const Functions* find_functions() {
   using torch::find;
   static Functions found;
@@ -117,7 +116,7 @@ Ref try_new_torch_tensor(const Array& like, std::span<const int64_t> shape, Dtyp
     stride *= std::max<int64_t>(shape[axis], 1);
   }
   Tensor* tensor = allocate(*torch, like, {shape.data(), shape.size()}, {strides, shape.size()}, dtype_code());
-  if (!tensor) return {};  // Python then tries again, and so raises torch's own error.
+  if (!tensor) return {};  // new_array then retries through Python, which raises torch's own error.
   PyObject* object = torch->wrap(*tensor);
   torch->delete_tensor(tensor);
   return own(object);

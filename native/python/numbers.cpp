@@ -38,7 +38,7 @@ bool is_real(PyObject* value) {
   return exporter == Exporter::real || exporter == Exporter::integer || exporter == Exporter::boolean;
 }
 
-// Stores an integer or a numpy.longdouble as a long double directly, since going through a double would round it.
+// Stores an integer or a numpy.longdouble directly as a long double, since a double would lose precision.
 // Returns false for any other value, which the caller then converts through a double.
 [[gnu::cold]] bool store_long_double(PyObject* value, void* out) {
   if (PyFloat_Check(value)) return false;

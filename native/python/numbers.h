@@ -6,7 +6,7 @@
 
 namespace kilnjit {
 
-// Each of these refuses a value that is of the wrong type or out of range.
+// These write the C++ value to `out`. They throw a Refusal if `value` has the wrong type or is out of range.
 void pack_integer(Dtype dtype, PyObject* value, void* out);
 void pack_real(Dtype dtype, PyObject* value, void* out);
 void pack_complex(Dtype dtype, PyObject* value, void* out);

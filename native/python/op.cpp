@@ -16,12 +16,12 @@ struct OperatorObject {
 
 PyTypeObject operator_type =
     make_type("kilnjit._core.Operator", sizeof(OperatorObject), Py_TPFLAGS_BASETYPE,
-              "Checks a call by the rules that _family gives, makes its outputs, and calls the right variant.");
+              "Checks the arguments, allocates the outputs, and calls the matching template instance.");
 
 OperatorObject& as_operator(PyObject* self) { return *reinterpret_cast<OperatorObject*>(self); }
 
 Operator& state_of(PyObject* self) {
-  if (!as_operator(self).state) fail("ArgumentError", "an Op is made by kilnjit.op().");
+  if (!as_operator(self).state) fail("ArgumentError", "this Op is not initialised. Use kilnjit.op().");
   return *as_operator(self).state;
 }
 
@@ -62,7 +62,7 @@ PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject
   });
 }
 
-// Like bind(), but the call will run only in a sandbox, so JAX arrays and tensors that need a gradient are accepted.
+// Like bind(), but also accepts JAX arrays and tensors that need a gradient, since the call runs only in a sandbox.
 PyObject* bind_for_sandbox(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keyword_names) {
   return guarded([&] {
     OpCall call(self, state_of(self), {args, static_cast<size_t>(count), keyword_names});
@@ -103,7 +103,7 @@ PyObject* overlap(PyObject*, PyObject* const* args, Py_ssize_t count) {
 }
 
 PyMethodDef functions[] = {
-    {"green_sms", green_sms, METH_O, "Count the multiprocessors of the green context of torch's stream, or give 0."},
+    {"green_sms", green_sms, METH_O, "Return the SM count of the CUDA green context of torch's stream, or 0 if none."},
     {"overlap", as_method(overlap), METH_FASTCALL, "Say how two arrays share memory: 'whole', 'part' or None."},
     {},
 };
@@ -111,8 +111,8 @@ PyMethodDef functions[] = {
 PyMethodDef methods[] = {
     {"bind", as_method(bind), METH_FASTCALL | METH_KEYWORDS,
      "bind($self, /, *args, **kwargs)\n--\n\n"
-     "Check a call and make its outputs once, and return a step that makes the call.\n\n"
-     "Each run of the step writes the same outputs, and returns them."},
+     "Check the arguments and allocate the outputs once, and return a Step. Calling step() then makes the call.\n\n"
+     "Each run of the step overwrites the same output arrays, and returns them."},
     {"_call_below_autograd", as_method(call_below_autograd), METH_FASTCALL | METH_KEYWORDS, nullptr},
     {"_bind_for_sandbox", as_method(bind_for_sandbox), METH_FASTCALL | METH_KEYWORDS, nullptr},
     {"_declare", declare, METH_VARARGS, nullptr},

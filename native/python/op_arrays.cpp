@@ -1,4 +1,4 @@
-// Defines the methods of OpCall that read, check, make and copy its arrays.
+// Defines the methods of OpCall (one call of a kilnjit.Op) that read, check, allocate and copy the call's arrays.
 #include "core/call_kind.h"
 #include "core/overlap.h"
 #include "python/argument_kinds.h"
@@ -62,7 +62,7 @@ void OpCall::read(size_t index) {
 }
 
 void OpCall::bind_shapes() {
-  // Make any contiguous copies first, so that stride expressions see the array that the function will receive.
+  // Make any contiguous copies first, so that the op's stride expressions use the strides that the function will get.
   for (size_t index = 0; index < array_count(); ++index) {
     const ArrayRule& rule = family_->arrays[index];
     if (!rule.has_stride_expression || !objects_[index]) continue;
@@ -89,8 +89,8 @@ void OpCall::bind_shapes() {
   }
 }
 
-// Records each array's alignment. New outputs and copies count as having the minimum alignment of a new array, even
-// once they are allocated, so that all of a call's expressions see the same alignments.
+// Records each array's alignment, for the op's aligned() expressions. New outputs and copies get the minimum alignment
+// of a new array, not their real one, so that an expression has the same value before and after they are allocated.
 void OpCall::note_alignments() {
   const int64_t of_new_array = arrays_[0].device < 0 ? kNewHostAlignment : kNewDeviceAlignment;
   for (size_t index = 0; index < array_count(); ++index) {

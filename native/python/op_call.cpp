@@ -67,7 +67,7 @@ bool OpCall::is_for_jax() const {
     PyObject* input = originals_[index];
     if (has_last_torch_type(input) || has_last_numpy_type(input) || exporter_of(input) != Exporter::jax) continue;
     if (index == 0) return true;
-    // The first input is not from JAX, so this array can be read like any other, unless it is a tracer.
+    // This input is from JAX but the first is not. Such a call needs to go through JAX only if this input is a tracer.
     if (is_true(own(PyObject_CallMethod(self_, "_is_traced", "(O)", input)).get())) return true;
   }
   return false;
@@ -116,7 +116,7 @@ void OpCall::fit_sizes() {
   }
   try {
     return family_->table->multiprocessor_limit(device, current_stream(*family_->table, frameworks, device));
-  } catch (const Refusal&) {  // torch and CuPy have different current streams. The call reports this error later.
+  } catch (const Refusal&) {  // torch and CuPy have different current streams. The call itself raises that later.
     return 0;
   }
 }
@@ -210,7 +210,7 @@ void OpCall::build_variant(std::span<const int64_t> key) {
   variant_ = &family_->add(key, Variant(rules.get()));
 }
 
-// Asks the tuner in Python to pick a candidate variant. The tuner may time the candidates on this call's arguments.
+// Asks the Python tuner to pick a variant (a template instance). It may time the candidates on this call's arguments.
 void OpCall::choose_variant(std::span<const int64_t> key) {
   const Untraced untraced;
   const Ref positional = list_of(given_.values, given_.count);
@@ -258,10 +258,10 @@ void OpCall::make_arguments() {
   if (variant_->keyword_names) check_grid();
 }
 
-// Refuses a launch grid of zero blocks, unless an empty array or an integer argument could explain it. Even then, every
-// output must be empty or zero-initialised, since the kernel will not run.
+// A grid of zero blocks runs no kernel. Allow such a grid only if an empty array or an integer argument could be the
+// cause, and every output is empty or zero-initialised.
 void OpCall::check_grid() const {
-  // The grid is the first of the keywords.
+  // The launch keywords are the last arguments, and the grid is the first keyword.
   PyObject* grid = arguments_[variant_->arguments.size() - keyword_count(variant_->keyword_names.get())];
   const bool is_empty =
       PyTuple_Check(grid) ? std::ranges::any_of(std::span(PySequence_Fast_ITEMS(grid), PyTuple_GET_SIZE(grid)), is_zero)
@@ -310,7 +310,7 @@ PyObject* OpCall::make_argument(const ArgumentRule& rule) {
 
 PyObject* OpCall::run() {
   if (is_skipped_) return staging_.after(Ref::borrow(Py_None));
-  // Report writes to autograd first, since the function may write and then throw. bind() uses `staging_.written`.
+  // Report writes to autograd before the call, since the function may write and then throw.
   for (size_t index = 0; writes_given_array_ && may_have_tensors_ && index < array_count(); ++index) {
     if (is_given_and_written(index)) note_write(originals_[index]);
   }
@@ -322,7 +322,6 @@ PyObject* OpCall::run() {
   return finish(own(call_callable(variant_->callable.get(), arguments_, count, names, argument_arrays_)));
 }
 
-// Builds the operator's return value from its outputs and the function's result.
 inline PyObject* OpCall::finish(Ref result) {
   if (!variant_->returns_result || !has_outputs()) [[likely]]
     return staging_.after(std::move(result));
@@ -334,7 +333,7 @@ inline PyObject* OpCall::finish(Ref result) {
 PyObject* OpCall::bind() {
   for (size_t index = 0; index < array_count(); ++index) {
     if (originals_[index]) staging_.watched.push_back(Ref::borrow(originals_[index]));
-    // Report even our own outputs as written: every run overwrites them, and autograd may have saved them meanwhile.
+    // Report even newly allocated outputs as written: autograd may save them, and the next run overwrites them.
     if (!originals_[index]) staging_.written.push_back(Ref::borrow(objects_[index]));
     if (is_given_and_written(index)) staging_.written.push_back(Ref::borrow(originals_[index]));
   }

@@ -9,7 +9,7 @@
 
 namespace kilnjit {
 
-// Keep these in sync with kilnjit/_op/rules.py, which refuses a declaration that exceeds them.
+// Keep these in sync with kilnjit/_op/rules.py, which rejects a kilnjit.op that exceeds these limits.
 constexpr size_t kMaxArrays = 64;
 constexpr size_t kMaxValues = 256;
 
@@ -24,7 +24,7 @@ bool try_read_elements(PyObject* value, Array& array, Hold& hold);
 
 inline bool overlap_in_part(const Array& a, const Array& b) { return may_overlap(a, b) && !is_same_view(a, b); }
 
-constexpr int64_t kMaxAlignment = 256;  // The largest alignment that aligned() in a declaration can report.
+constexpr int64_t kMaxAlignment = 256;  // The largest alignment that a kilnjit.op's aligned() can test for.
 
 class OpCall {
  public:
@@ -118,15 +118,15 @@ class OpCall {
   int64_t counts_[kMaxArrays];  // The number of elements of each array that has been read.
   bool are_contiguous_[kMaxArrays];
   int64_t alignments_[kMaxArrays];
-  bool is_only_for_this_call_ = false;  // Tuning has verified the variant only on this call's data.
+  bool is_only_for_this_call_ = false;  // The tuner has checked the variant's results only on this call's data.
   PyObject* scratch_[kMaxArrays];
   Array copied_arrays_[kMaxArrays];  // For each array that was replaced by a contiguous copy, the original.
-  PyObject* passed_[kMaxValues];     // The caller's remaining arguments. Null if omitted.
+  PyObject* passed_[kMaxValues];     // The caller's arguments other than the declared arrays. Null if omitted.
   PyObject* arguments_[kMaxValues];
   const Array* argument_arrays_[kMaxValues];
   int64_t slots_[kMaxValues];
   PyObject* kept_[kMaxArrays];
-  Hold holds_[4 * kMaxArrays];  // Up to two Holds for each array, and two for its contiguous copy.
+  Hold holds_[4 * kMaxArrays];  // Each read takes a Hold. An array and its contiguous copy may each be read twice.
   int64_t output_sizes_[kMaxArrays * kMaxRank];
 };
 

@@ -12,7 +12,7 @@
 namespace kilnjit {
 namespace {
 
-// Stops the recursion if a list contains itself. No error is needed here, because the call refuses such a list.
+// Stops the recursion if a list contains itself. No error is needed here: packing the arguments rejects such a list.
 constexpr int kMaxDepth = 16;
 
 template <class Visitor>
@@ -108,7 +108,7 @@ bool OpCall::separate_overlaps() {
   return true;
 }
 
-// Returns the name of a declared array that conflicts with `array`, or null. `array` itself has no declared shape.
+// `array` has no declared shape. Returns the name of an op input or output that overlaps it unsafely, or null.
 PyObject* OpCall::find_overlap_with_named(const Array& array, bool is_written) const {
   for (size_t index = 0; index < array_count(); ++index) {
     const ArrayUse& use = variant_->arrays[index];
@@ -120,7 +120,8 @@ PyObject* OpCall::find_overlap_with_named(const Array& array, bool is_written) c
   return nullptr;
 }
 
-// Refuses overlaps with an array of undeclared shape. Copying it is unsafe: we cannot tell what memory the callee uses.
+// Refuses an overlap that involves an array with no declared shape. Copying that array would be unsafe, since
+// nothing says which memory the function reaches through the array's pointer.
 [[gnu::noinline]] void OpCall::refuse_overlaps_with_other_arrays() {
   const std::vector<ArgumentRule>& rules = variant_->arguments;
   const auto is_given = [&](const ArgumentRule& rule) {
@@ -168,7 +169,7 @@ bool OpCall::may_have_nested_overlap() const {
   return any_meet(bounds);
 }
 
-// Outputs are zeroed before arguments are packed, so even an array that is passed by copy must not overlap `output`.
+// `output` is zeroed before the arguments are packed, so even an array that packing copies must not overlap `output`.
 [[gnu::noinline]] void OpCall::refuse_overlaps_with_zeroed(size_t output) {
   for (size_t index = 0; index < family_->parameter_names.size(); ++index) {
     for_each_array_in(passed_[index], [&](PyObject* object, const Array& array) {
@@ -189,7 +190,7 @@ bool OpCall::may_have_nested_overlap() const {
 
 [[gnu::noinline]] void OpCall::refuse_nested_overlaps() {
   if (!may_have_nested_overlap()) return;
-  // Only the packed call knows which arrays are passed by address, and which of those may be written.
+  // Pack the arguments, since only packing reveals which nested arrays are passed by address, and which may be written.
   const Ref step = bind_variant(variant_->callable.get());
   const Call& call = call_of(step.get());
   std::deque<PassedArray> arrays;

@@ -1,4 +1,5 @@
-// The rules that Python derives from an operator's declaration. kilnjit/_op/rules.py documents these fields.
+// The rules for running an operator, which Python derives from the arguments of kilnjit.op(). A *variant* is one
+// template instance of the operator's C++ function. kilnjit/_op/rules.py documents the fields.
 #pragma once
 
 #include <algorithm>

@@ -27,7 +27,7 @@ Parameter read_parameter(PyObject* description) {
   parameter.dtype = dtype_named(as_text(attribute(description, "dtype").get()));
   parameter.accepted_dtypes = dtypes_field(description, "accepted_dtypes");
   parameter.takes_description = flag_field(description, "takes_description");
-  // A DLTensor parameter accepts a struct that the caller built. For an ordinary array, the core builds the DLTensor.
+  // Only a DLTensor struct that the caller built is passed as it is. For an ordinary array, kilnjit builds a DLTensor.
   if (parameter.takes_description) parameter.accepted_dtypes = bit(Dtype::record);
   if (optional_field(description, "check_elements")) {
     parameter.compared_dtypes = parameter.accepted_dtypes & ~dtypes_field(description, "plain_dtypes");

@@ -1,4 +1,4 @@
-// Builds the core's Plan from its Python description, and adds the Python objects that a call needs.
+// A Plan says how to check and pack one function's arguments. PythonPlan adds the Python objects that a call needs.
 #pragma once
 
 #include <memory>
@@ -42,7 +42,7 @@ struct PythonPlan : Plan {
   Ref wrap_result;
   Ref refine;
   Ref mirror;
-  // The previous plan, if `refine` replaced it. Kept because bound calls and other threads may still be using it.
+  // The plan that this one replaced through `refine`. Kept because bound calls and other threads may still use it.
   std::unique_ptr<PythonPlan> replaced;
 };
 

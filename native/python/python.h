@@ -75,7 +75,6 @@ size_t position_of(PyObject* keyword, size_t count, NameAt name_at) {
   return count;
 }
 
-// Returns the attribute, or an empty Ref if the object has none.
 inline Ref optional_attribute(PyObject* object, PyObject* name) {
   Ref value(PyObject_GetAttr(object, name));
   if (!value) {
@@ -90,8 +89,8 @@ inline Ref imported(Module module, const char* name) {
   return own(PyObject_GetAttrString(own(PyImport_ImportModule(module.name)).get(), name));
 }
 
-// Turns off torch.compile's Dynamo in this thread for a scope. While a compiled function runs, Dynamo would otherwise
-// try to compile every new Python frame, including kilnjit's. Like torch.compiler.disable, but does not import Dynamo.
+// Turns off torch.compile's Dynamo in this thread for a scope. Inside a torch.compile'd function, Dynamo would
+// otherwise trace every new Python frame, even kilnjit's. Like torch.compiler.disable, but does not import Dynamo.
 class Untraced {
  public:
   Untraced() {
@@ -115,7 +114,6 @@ class Untraced {
   Ref previous_;  // Dynamo's previous frame callback.
 };
 
-// Calls a function of `module` with Dynamo turned off. `format` is as for PyObject_CallFunction.
 template <class... Values>
 [[gnu::cold, gnu::noinline]] Ref call_imported(Module module, const char* name, const char* format = "",
                                                Values... values) {
@@ -175,7 +173,6 @@ inline void append(PyObject* list, PyObject* item) {
   if (PyList_Append(list, item) < 0) throw PythonError{};
 }
 
-// A null item becomes None.
 inline Ref list_of(PyObject* const* items, size_t count) {
   Ref list = own(PyList_New(0));
   for (size_t i = 0; i < count; ++i) append(list.get(), items[i] ? items[i] : Py_None);
@@ -224,8 +221,8 @@ PyObject* guarded(Body&& body) {
   }
 }
 
-// Runs `body`, which may take the GIL. Before Python 3.14, a daemon thread that takes the GIL after shutdown gets a
-// pthread_exit. Its unwinding would run destructors without the GIL, so catch the unwinding and sleep for ever.
+// Runs `body`, which may take the GIL. Before 3.14, Python calls pthread_exit in a daemon thread that takes the GIL
+// after shutdown. Unwinding the stack would run destructors without the GIL, so catch the unwinding and sleep for ever.
 template <class Body>
 auto parking_at_exit(Body&& body) {
   try {

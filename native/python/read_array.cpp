@@ -73,7 +73,8 @@ PyObject* dlpack_method() {
   return name;
 }
 
-// By default, __dlpack__ makes the default stream wait for the array. Says whether that would abort a graph capture.
+// By default, __dlpack__ makes the default stream wait for the array. Says whether that wait would abort a CUDA graph
+// capture that is in progress.
 bool would_break_capture(PyObject* object) {
   if (!is_framework_capturing()) return false;
   static PyObject* device_method = intern("__dlpack_device__");
@@ -237,7 +238,7 @@ bool test_numpy_layout(PyObject* probe) {
   read_buffer(probe, expected, hold.buffer);
   const NumpyArray& source = numpy_array_in(probe);
   const Ref dtype = attribute(probe, "dtype");
-  // Dereference `shape` and `strides` only once the members around them have matched.
+  // The layout may be wrong, so check the neighbouring members before dereferencing `shape` and `strides`.
   if (source.data != expected.data || source.ndim != expected.ndim) return false;
   if (reinterpret_cast<PyObject*>(source.descr) != dtype.get() || source.descr->byteorder != '=') return false;
   if (builtin_element(source.descr->type_number).size == 0) return false;
@@ -266,7 +267,7 @@ void order_before(PyObject* object, Framework framework, void* stream) {
 }
 
 Ref memory_owner(PyObject* object) {
-  // For a torch tensor, return the storage: `tensor.data = other` and set_() can free the memory of a live tensor.
+  // Holding a torch tensor is not enough: `tensor.data = other` and set_() can free its memory. So return its storage.
   static PyObject* untyped_storage = intern("untyped_storage");
   switch (exporter_of(object)) {
     case Exporter::torch: return own(PyObject_CallMethodNoArgs(object, untyped_storage));

@@ -70,7 +70,6 @@ inline bool try_read_array(PyObject* object, Exporter exporter, Array& array, Ho
   }
 }
 
-// Like read_array, for an object that is known to be a NumPy array.
 void read_numpy(PyObject* object, Array& array);
 
 // Returns the element type of a writable, contiguous NumPy array of a built-in dtype. For other arrays, `size` is 0.
@@ -79,7 +78,8 @@ Element plain_numpy_element(const NumpyArray& source);
 // Says whether NumPy's array object is laid out as read_array expects. `probe` is an array of a built-in dtype.
 bool test_numpy_layout(PyObject* probe);
 
-// Makes `stream` wait until the array `object` is ready. `framework` must be `dlpack` or `interface`.
+// Makes `stream` wait until the array `object` is ready. `framework` must be Framework::dlpack, or
+// Framework::interface for an object with __cuda_array_interface__.
 void order_before(PyObject* object, Framework framework, void* stream);
 
 // Returns the object to keep alive so that the array's address stays valid after the call.

@@ -1,4 +1,5 @@
-// Turns a Refusal into an ArgumentError. kilnjit/_call/refusals.py builds the message.
+// Turns a Refusal, the C++ exception for a bad argument, into an ArgumentError. The message is built in
+// kilnjit/_call/refusals.py.
 #pragma once
 
 #include "core/errors.h"
@@ -15,8 +16,8 @@ namespace kilnjit {
 // Returns the refusal's detail as a Python object. One number becomes an int, and several become a tuple.
 Ref detail_of(const Refusal& refusal);
 
-// `value` is the refused argument, or null. `callee` is a signature or a function's name. `callee` is None if `value`
-// is an array that was given to Op.bind and is not itself passed to the C++ function.
+// Raises the ArgumentError. `value` is the bad argument, or null. `callee` is a signature or a function's name, or None
+// if `value` is an array that was given to Op.bind and is not itself passed to the C++ function.
 [[noreturn, gnu::cold]] void raise_refusal(PyObject* callee, const Refusal& refusal, PyObject* value);
 
 }  // namespace kilnjit

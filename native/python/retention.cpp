@@ -39,7 +39,8 @@ void drop_finished(std::deque<Held>& list, const DeviceTable& table, Check which
   }
 }
 
-// Releases finished items, but only those on the same platform as the oldest item. A later call handles the others.
+// Releases the objects whose work has finished, but only for the oldest item's platform (CUDA or Ascend). A later call
+// handles any other platform.
 [[gnu::cold]] void release(std::deque<Held>& list, Check which) {
   if (list.empty()) return;
   const DeviceTable& table = *list.front().table;
@@ -47,7 +48,7 @@ void drop_finished(std::deque<Held>& list, const DeviceTable& table, Check which
   table.beside_recording([](void* data) { (*static_cast<decltype(work)*>(data))(); }, &work);
 }
 
-// A gc callback. It lets a program that has stopped launching kernels get its memory back.
+// A gc callback. Otherwise only a launch releases arrays, so a program that stopped launching would never free them.
 PyObject* on_collection(PyObject*, PyObject*) {
   return guarded([] {
     const bool holds_any = !for_streams.empty() || !for_graphs.empty();

@@ -10,7 +10,7 @@
 namespace kilnjit {
 
 // Holds `objects` until the work now queued in `stream` has run. If the stream is being captured into a graph, holds
-// the objects until the graph is destroyed. A context must be current.
+// the objects until the graph is destroyed. A device context must be current.
 void retain_until_done(const DeviceTable& table, Ref objects, void* stream);
 
 // Releases held objects whose work has finished, oldest first. Costs one comparison if nothing is held.

@@ -1,4 +1,5 @@
-// The array copying and zeroing that a kilnjit.Op does around its C++ function. A kilnjit.Step repeats it at each run.
+// The array copying and zeroing that a kilnjit.Op does before and after its C++ function. A Step, the reusable call
+// that Op.bind returns, repeats this work at each run.
 #pragma once
 
 #include <vector>
@@ -17,7 +18,7 @@ struct Staging {
 
   void before() const;
   void fill_copies() const;
-  // Copies each written copy back to its original. Takes the C++ function's result, and returns the Op's result.
+  // Copies `contiguous` back to `original` if it was written. Takes the C++ function's result, and returns the Op's.
   PyObject* after(Ref result) const;
   int traverse(visitproc visit, void* arg) const;
 

@@ -21,16 +21,15 @@ struct Step {
   Call* call;        // Null if there is nothing to call, because the arrays are empty.
   Staging* staging;  // Copies and zeroes arrays around the call. Null unless the step was bound from a `kj.op`.
   BoundArrays* arrays;
-  PyObject* variant;  // Null unless the step was bound from a `kj.op`. `kept` owns the reference.
+  PyObject* variant;  // The `kj.op` template instance that the step calls, or null. `kept` owns the reference.
   PyObject* kept;     // A list of the callable, and then everything that the packed arguments point into.
 };
 
 PyTypeObject step_type = make_type("kilnjit.Step", sizeof(Step), Py_TPFLAGS_HAVE_GC,
-                                   "A call that is checked and packed. Call it with no arguments to run it.");
+                                   "A call whose arguments bind() has checked and packed. Run it with step().");
 
 Step& as_step(PyObject* self) { return *reinterpret_cast<Step*>(self); }
 
-// Returns the step's call, after updating it with the arrays' current addresses.
 Call& refreshed_call(PyObject* self) {
   Call& call = call_of(self);
   as_step(self).arrays->refresh(&call);
@@ -54,7 +53,7 @@ PyObject* call_step(PyObject* self, PyObject* const*, size_t flagged_count, PyOb
   return guarded([&] {
     const Step& step = as_step(self);
     if (PyVectorcall_NARGS(flagged_count) > 0 || keyword_count(keyword_names) > 0) {
-      fail("ArgumentError", "%S\n  is bound, so it takes no arguments. Call bind() again to change them.",
+      fail("ArgumentError", "%S\n  is bound, so it takes no arguments. To pass others, call bind() again.",
            step.call ? step.call->plan.signature.get() : self);
     }
     step.arrays->refresh(step.call);
@@ -68,7 +67,7 @@ PyObject* run_unobserved(PyObject* self, PyObject*) {
   return guarded([&] { return run(refreshed_call(self)); });
 }
 
-// Refuses the step's first argument if autograd or a tracer would need to record a copy of its elements.
+// Python is about to copy the elements of the step's first argument. Raises if autograd or a tracer must record that.
 PyObject* check_copy(PyObject* self, PyObject*) {
   return guarded([&] {
     Call& call = call_of(self);
@@ -151,7 +150,6 @@ Ref describe_launch(const LaunchOptions& options) {
   return launch;
 }
 
-// Returns the stream that the call's work will go to.
 void* stream_of(Call& call, int device) {
   if (call.keywords.stream) return *call.keywords.stream;
   const Frame& frame = call.arguments.frame();
@@ -205,7 +203,7 @@ PyMethodDef methods[] = {
     {},
 };
 PyMethodDef functions[] = {
-    {"observe", observe, METH_O, "Hand every call to this function as a step. None stops that."},
+    {"observe", observe, METH_O, "Pass every later call, as a Step, to the given function to run. None stops this."},
     {},
 };
 
@@ -239,7 +237,7 @@ void add_staging(PyObject* step, Staging staging) {
   for (const Ref& argument : staging.watched) arrays.add_operand(array_behind(argument.get()));
   for (const Ref& array : staging.written) arrays.add_operand(array.get());
   // The call checks for gradients and reports its own writes to torch, so Staging can skip that work. But if Staging
-  // zeroes or copies arrays, it must check for gradients itself, because the call's check would come too late.
+  // zeroes or copies arrays, it keeps its gradient check, because the call checks only after those arrays have changed.
   if (staging.zeroed.empty() && staging.copies.empty()) staging.watched.clear();
   std::erase_if(staging.written, [&](const Ref& array) { return arrays.is_written(array.get()); });
   as_step(step).staging = new Staging(std::move(staging));

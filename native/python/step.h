@@ -12,10 +12,10 @@ PyObject* make_step(PyObject* callable, PythonPlan& plan, PyObject* const* args,
 // Makes each run of the step do a kj.op's extra work: copying arrays to and from contiguous buffers, and zeroing.
 void add_staging(PyObject* step, Staging staging);
 
-// Tells a step which variant of a kj.op it calls. `rules` is a Variant of kilnjit/_op/rules.py.
+// Tells a step which template instance of a kj.op it calls. `rules` is a Variant of kilnjit/_op/rules.py.
 void set_variant(PyObject* step, PyObject* rules);
 
-// Makes a step refuse an array whose address has changed since bind(), unless by a multiple of `bytes`.
+// Makes a step raise an error if an array has moved since bind() by a distance that is not a multiple of `bytes`.
 void keep_alignment(PyObject* step, uintptr_t bytes);
 
 // Returns a step for a kj.op call whose arrays are empty. The step calls nothing, and only returns the outputs.
@@ -24,7 +24,7 @@ PyObject* make_idle_step(Staging staging);
 // Returns the step's call. Raises an error if `step` is not a step, or makes no call.
 Call& call_of(PyObject* step);
 
-// While kilnjit is capturing or checking calls, this Python function receives each call as a step. Otherwise null.
+// The Python function that receives each call as a step while kilnjit.capture or call checking is on. Otherwise null.
 extern PyObject* call_observer;
 
 // Hands a step to the observer, which runs it.

@@ -14,7 +14,6 @@ void* handle_from(PyObject* integer) {
   return reinterpret_cast<void*>(handle);
 }
 
-// Asks a framework for its current stream on a device. `getter` caches the Python function to call.
 Ref ask_for_stream(PyObject*& getter, const char* framework, int device) {
   if (!getter) getter = call_imported(modules::kExporters, "stream_getter", "s", framework).release();
   const Ref device_index = own(PyLong_FromLong(device));

@@ -6,11 +6,12 @@
 
 namespace kilnjit {
 
-// Returns the handle in a stream object, an int or a c_void_p. Refuses anything else.
+// Returns the handle in a stream object, an int or a c_void_p. Throws a Refusal for anything else.
 void* stream_handle(PyObject* object);
 
-// Returns the current stream of torch or CuPy, whichever is in `present`. If both are, their streams must be the same.
-// If neither is, asks whichever is imported. Returns null if torch and CuPy have no streams on this type of device.
+// `present` is the set of frameworks that the call's arrays come from. Returns the current stream of torch or CuPy,
+// whichever is in the set. If both are, their streams must be the same. If neither is, asks whichever is imported.
+// Returns null if torch and CuPy have no streams on this type of device.
 void* current_stream(const DeviceTable& table, FrameworkSet present, int device);
 
 // Says whether `stream` is the current stream of both torch and CuPy. Ignores a framework that is not in `present`.

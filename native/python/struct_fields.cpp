@@ -21,7 +21,7 @@ void check_fits_bits(const Parameter& field, long long number) {
 
 }  // namespace
 
-// Returns false if the argument is not a dict, tuple or list of fields. It may then be bytes, or an array.
+// Returns false if the argument is not a dict, tuple or list of fields. The argument may then be bytes or an array.
 bool Arguments::try_pack_struct(size_t index) {
   const Parameter& parameter = plan_.parameters[index];
   const bool is_pointer = parameter.kind == Kind::pointer;
@@ -185,7 +185,6 @@ void Arguments::pack_initializer(size_t index) {
   }
 }
 
-// Returns (index, the struct's current bytes), as stored in `written_structs_`.
 Ref Arguments::struct_snapshot(size_t index) const {
   const Py_ssize_t size = plan_.parameters[index].element_size;
   return own(Py_BuildValue("(ny#)", static_cast<Py_ssize_t>(index), frame_.struct_bytes(index), size));
@@ -195,7 +194,8 @@ Ref Arguments::struct_snapshot(size_t index) const {
   for (size_t index = plan_.argument_count; index < count_; ++index) {
     if (!frame_.needs(index, Frame::kCurrentStream)) continue;
     frame_.pack_stream(index, current_stream_of(plan_, frame_));
-    Py_XSETREF(values_[index], Py_NewRef(current_stream_marker));  // A saved call would show None as a null pointer.
+    // The caller may have passed None, which kilnjit.capture would save as a null pointer, so store the marker instead.
+    Py_XSETREF(values_[index], Py_NewRef(current_stream_marker));
   }
 }
 

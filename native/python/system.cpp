@@ -45,7 +45,8 @@ std::string_view folder_of(std::string_view path) {
 
 int open_folder(std::string_view folder) { return open(std::string(folder).c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC); }
 
-// Writes each path's Stamp to `out`. Resolving the folder dominates a stat, so open it once for consecutive paths.
+// Writes each path's Stamp to `out`. Most of a stat's time goes to resolving the folder, so consecutive paths in one
+// folder share one open descriptor for that folder.
 void stamp_all(const std::vector<std::string_view>& paths, char* out) {
   size_t first = 0;
   while (first < paths.size()) {
@@ -159,14 +160,14 @@ PyMethodDef system_functions[] = {
     {"open_library", open_library, METH_VARARGS,
      "Load a shared library, which is never unloaded, and return its handle."},
     {"symbol_address", symbol_address, METH_VARARGS,
-     "Return the address of a symbol in a library or in what it links, or 0."},
-    {"library_base", library_base, METH_O, "Return the address to which a loaded library's symbol values are added."},
+     "Return the address of a symbol in a library or its dependencies, or 0."},
+    {"library_base", library_base, METH_O, "Return a library's load address, which its ELF symbols are relative to."},
     {"loaded_library", loaded_library, METH_VARARGS,
      "Return the path and base address of the loaded library that has this name, or None."},
     {"memory_file", memory_file, METH_VARARGS, "Create a file that lives in memory, and return its descriptor."},
     {"read_pointer", read_pointer, METH_VARARGS, "Return the value of a library's pointer variable, or 0."},
     {"stamps", stamps, METH_O,
-     "Return the device, inode, size and times of each NUL-separated path, or zeros for one that is absent."},
+     "Return the packed device, inode, size, mtime and ctime of each NUL-separated path. A missing file gives zeros."},
     {"demangle", demangled, METH_O, "Return the C++ spelling of a symbol."},
     {}};
 

@@ -29,7 +29,6 @@ PyTypeObject tensor_map_type = make_type("kilnjit.TensorMap", sizeof(TensorMapOb
 
 TensorMapObject& as_map_object(PyObject* self) { return *reinterpret_cast<TensorMapObject*>(self); }
 
-// Raises an ArgumentError. `format` is as for PyUnicode_FromFormat.
 template <class... Values>
 [[noreturn, gnu::cold]] void reject(const char* format, Values... values) {
   const Ref text = own(PyUnicode_FromFormat(format, values...));
@@ -62,11 +61,10 @@ struct Given {
       if (value != Py_None) *fields[field] = value;
     }
     if (!x) reject("needs an array.");
-    if (!box) reject("needs box=, the shape of the tile that one copy moves.");
+    if (!box) reject("needs box=, the shape of the tile that one TMA copy transfers.");
   }
 };
 
-// `value` may be one number, or a tuple or list of numbers.
 inline void read_axis_values(PyObject* value, const char* name, AxisValues& out) {
   const bool is_sequence = PyTuple_Check(value) || PyList_Check(value);
   // Re-read the length on each iteration, because an item's __index__ method can resize the list.
@@ -81,7 +79,6 @@ inline void read_axis_values(PyObject* value, const char* name, AxisValues& out)
   }
 }
 
-// The valid widths are 0, `narrowest`, 2 * `narrowest` and 4 * `narrowest` bytes.
 inline int read_width(PyObject* value, const char* name, int narrowest) {
   long long bytes;
   const bool is_valid = read_integer(value, 0, 4 * narrowest, bytes) &&
@@ -100,7 +97,6 @@ bool read_nan_fill(PyObject* value) {
   reject("oob_fill= needs 'zero' or 'nan', but got %R.", value);
 }
 
-// Asks Python about each dtype once, and caches the answer.
 MapElement read_element(PyObject* dtype) {
   static PyObject* answers = checked(PyDict_New());
   Ref answer = Ref::borrow(PyDict_GetItem(answers, dtype));
@@ -171,7 +167,7 @@ PyMethodDef functions[] = {
     {"tensor_map", as_method(tensor_map), METH_FASTCALL | METH_KEYWORDS,
      "tensor_map(x, *, box, swizzle=0, l2_promotion=0, oob_fill='zero', dtype=None, shape=None, strides=None)\n--\n\n"
      "Make a TMA descriptor of `x` for a CUtensorMap parameter.\n\n"
-     "`box`, `shape` and `strides` count elements, in the tensor's order. `swizzle` and `l2_promotion` count bytes."},
+     "`box`, `shape` and `strides` are in elements, in x's axis order. `swizzle` and `l2_promotion` are in bytes."},
     {},
 };
 

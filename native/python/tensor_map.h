@@ -1,4 +1,4 @@
-// Defines kilnjit.tensor_map, and the TensorMap object that it returns.
+// Defines kilnjit.tensor_map, and the TensorMap object (a CUtensorMap, or TMA descriptor) that it returns.
 #pragma once
 
 #include "core/tensor_map.h"

@@ -32,7 +32,7 @@ uintptr_t word_field(PyObject* object, const char* name) {
   return reinterpret_cast<uintptr_t>(as_address(attribute(object, name).get()));
 }
 
-// `probe` is a Python object that holds sample tensors and keeps them alive. Reads the description of one of them.
+// `probe` is a Python object that holds sample tensors and keeps them alive. Reads the known facts about sample `name`.
 torch::KnownTensor known_tensor(PyObject* probe, const char* name) {
   const Ref known = attribute(probe, name);
   return {
@@ -104,8 +104,8 @@ bool torch_may_be_tracing() { return !can_read_thread_keys || added_thread_keys(
 
 bool is_in_torch_operator() {
   if (!can_read_thread_keys) return is_true(call_imported(modules::kOutputs, "is_in_operator").get());
-  // torch excludes the autograd key inside an operator, but also in inference mode. To tell the two apart, test the
-  // keys that are included by default: only inference mode removes one.
+  // torch excludes the autograd key inside an operator, but also in inference mode. Only inference mode also turns off
+  // a key that is included by default, so test that too.
   return (thread_keys().excluded & autograd_key) && !(thread_keys().included & usual_thread_keys);
 }
 

@@ -21,7 +21,8 @@ inline const torch::Tensor& torch_tensor_in(PyObject* object) {
 // Reads a tensor as an Array. Throws a Refusal if it is unreadable, has no memory, or is a lazy view like x.conj().
 Array read_torch_tensor(PyObject* object);
 
-// Returns false only if this thread has no trace, dispatch mode or transform. Works even if the layout test failed.
+// Returns false only if no torch tracer, dispatch mode or function transform is active in this thread. Works even if
+// the layout test failed.
 bool torch_may_be_tracing();
 
 // Says whether this thread is in the kernel of a torch operator. Works even if the layout test failed.

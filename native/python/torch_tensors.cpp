@@ -30,7 +30,6 @@ struct Autograd {
   }
 };
 
-// Returns null unless this version of torch has all the functions.
 [[gnu::cold, gnu::noinline]] const Autograd* find_autograd() {
   using torch::find;
   static Autograd found;
@@ -90,7 +89,7 @@ bool needs_gradient_within(PyObject* value, int depth) {
 }
 
 [[gnu::cold, gnu::noinline]] void refuse_if_traced() {
-  // Do not import in the static's initialiser: it holds a lock, and an import can release the GIL, risking deadlock.
+  // Do not import in the static's initialiser: C++ holds a lock there, and an import can release the GIL and deadlock.
   static PyObject* active_tracer = nullptr;
   const Untraced untraced;
   if (!active_tracer) active_tracer = imported(modules::kTracers, "active_tracer").release();
@@ -125,7 +124,7 @@ void TorchTensors::grow() {
     if (is_tracked(item.tensor, is_forward_mode)) refuse_argument("gradient", item.index);
   }
   for (const Item& item : items) {
-    // An `unknown` tensor may be written. Inside a torch operator, torch knows from the schema and bumps its version.
+    // Treat `unknown` as written, except in a torch operator: there torch bumps versions itself, as the schema says.
     if (item.use == Use::written || (item.use == Use::unknown && !is_in_torch_operator())) note_write(item.tensor);
   }
 }

@@ -25,7 +25,7 @@ class TorchTensors {
     has_any_ = true;
   }
 
-  // Notes a tensor of a `kj.op`. The op handles gradients and version counters itself, so only check for a tracer.
+  // Use this for a tensor of a `kj.op`. The op handles gradients and versions, so before_call only checks for a tracer.
   void add_declared() { has_any_ = true; }
 
   // Refuses the call if autograd or a tracer would need to record it. Otherwise increments the version of each tensor

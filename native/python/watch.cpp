@@ -7,8 +7,8 @@
 namespace kilnjit {
 namespace {
 
-// Says whether this sort of array can change address. A CuPy array never moves. Nor does an array while kilnjit holds
-// its Py_buffer or DLPack capsule, except for a ctypes object, which can be resized even then.
+// Says whether this sort of array can change address. A CuPy array never moves. An array cannot move while kilnjit
+// holds its Py_buffer or DLPack capsule. The exception is a ctypes object, which can be resized even then.
 bool can_move(Exporter exporter) {
   using enum Exporter;
   return exporter == torch || exporter == numpy || exporter == ctypes || exporter == unusual;

@@ -1,4 +1,4 @@
-// Detects changes to an array's address, shape or dtype after the array has been bound in a kilnjit.Step.
+// Detects changes to an array's address, shape or dtype after bind() has stored the array in a reusable call.
 #pragma once
 
 #include <optional>

@@ -98,8 +98,8 @@ PyObject* handlers(PyObject*, PyObject*) {
 }  // namespace
 
 PyMethodDef xla_functions[] = {
-    {"register_xla_call", register_call, METH_VARARGS, "Register a traced call under its key."},
-    {"xla_handlers", handlers, METH_NOARGS, "Return the capsule of each of XLA's handlers."},
+    {"register_xla_call", register_call, METH_VARARGS, "Store a call that JAX traced, for XLA to run by its key."},
+    {"xla_handlers", handlers, METH_NOARGS, "Return a dict of kilnjit's XLA FFI handlers, as capsules."},
     {},
 };
 

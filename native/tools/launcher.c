@@ -5,8 +5,8 @@
 // - It kills the group when the pipe closes, so that no compiler outlives a Python process that was killed.
 // - If KILNJIT_FIXED_ADDRESSES is set, it turns off address randomisation for the program.
 //
-// nvcc accepts only a single word as its host compiler, and a wrapper script cannot run on a noexec mount. So when the
-// launcher is run through a link with another name, it acts as that wrapper: see run_stored_command().
+// nvcc accepts only a single word as its host compiler, so a longer command needs a wrapper. A script would fail on a
+// noexec mount. So the launcher acts as the wrapper when run through a link with another name: see run_stored_command.
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <errno.h>
@@ -75,7 +75,7 @@ static int supervise(const char* folder, char** command) {
 
   int status = 0;
   while (waitpid(child, &status, WNOHANG) == 0) {
-    struct pollfd python = {.fd = kPipe};  // No events are needed: ppoll always reports a pipe that has no reader.
+    struct pollfd python = {.fd = kPipe};  // Even with no `events`, ppoll reports a pipe whose reader has closed it.
     if (ppoll(&python, 1, NULL, &none) > 0) {
       sigtimedwait(&only_child, NULL, &kGrace);
       kill(0, SIGKILL);
@@ -85,7 +85,7 @@ static int supervise(const char* folder, char** command) {
   return 0;
 }
 
-// Runs the command in the file LINK.command, followed by the arguments. Each word in the file ends with a NUL.
+// Runs the command stored in the file `argv[0] + ".command"`, with the arguments appended. Each word there ends in NUL.
 static int run_stored_command(int count, char** arguments) {
   char* path = NULL;
   FILE* file = NULL;

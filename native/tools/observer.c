@@ -44,7 +44,7 @@ enum Event {
 // Returns the function that would have been called without the observer, or null if the C library has none.
 //
 // Before glibc 2.36, dlsym(RTLD_NEXT) returns the oldest version of a versioned symbol, so callers pass the current
-// `version` for such symbols. Newer architectures have a single version under a different label, so dlsym works there.
+// `version` for such symbols. Newer CPU architectures have only one version, with another name, so fall back to dlsym.
 static void* find_next(const char* name, const char* version) {
   void* function = version ? dlvsym(RTLD_NEXT, name, version) : NULL;
   return function ? function : dlsym(RTLD_NEXT, name);
@@ -125,7 +125,6 @@ static void record_open(int failed, int flags, int folder, const char* path) {
   if (!failed && (flags & O_ACCMODE) != O_RDONLY) record(kWritten, folder, path);
 }
 
-// Returns the flags of open() that match a mode of fopen().
 static int flags_of(const char* mode) {
   int flags = mode[0] == 'r' ? O_RDONLY : O_WRONLY;
   if (strchr(mode, '+')) flags = O_RDWR;
@@ -266,7 +265,7 @@ STAT(__lxstat64, (UNUSED int version, const char* path, void* status), AT_FDCWD,
 STAT(__fxstatat, (UNUSED int version, int folder, const char* path, void* status, int flags), folder, flags)
 STAT(__fxstatat64, (UNUSED int version, int folder, const char* path, void* status, int flags), folder, flags)
 
-// Before 2.28, glibc has no statx. Rust programs still call this definition, but they cope if it fails with ENOSYS.
+// Before 2.28, glibc has no statx to forward to. Rust programs still call this wrapper, but they cope with ENOSYS.
 int statx(int folder, const char* path, int flags, unsigned mask, void* status) {
   __typeof__(&statx) next = NEXT(statx);
   if (!next) {

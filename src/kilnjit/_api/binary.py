@@ -1,4 +1,4 @@
-"""Defines Binary: one shared library or cubin that a Program has built."""
+"""Defines Binary: one file, such as a shared library or cubin, that was built from the user's sources."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Binary:
-    """A build artifact with its recipe, options and settings. `instance` is set when the binary is loaded."""
+    """A compiler's output (`artifact`) and the build's inputs (`recipe`). Loading the binary sets `instance`."""
 
     def __init__(self, recipe: Recipe, artifact: Artifact, options: Options, settings: Settings) -> None:
         self.recipe = recipe
@@ -31,11 +31,11 @@ class Binary:
         for entry in reversed(self.artifact.report.entries):
             if (entry.name, entry.overload) == (name, overload):
                 return entry
-        raise LoadError(f"the stored binary of {self.recipe.label} is damaged: it does not describe {name}.")
+        raise LoadError(f"the stored binary of {self.recipe.label} is damaged: it has no entry for {name}.")
 
     @threads.cached_property
     def path(self) -> str:
-        """Return the binary's path. If the binary has no cache file (say, it is from a bundle), write it out first."""
+        """Return the binary's path. If it has no cache file, as when it is from a prebuilt bundle, write one first."""
         if self.artifact.path:
             return self.artifact.path
         from kilnjit._cache import side_files

@@ -59,7 +59,7 @@ def build(
     lang: str | None = None,
     **options: Unpack[OptionKeywords],
 ) -> Built:
-    """Build an object, shared library, executable, cubin or PTX file, through the cache.
+    """Build an object file, shared library, executable, cubin or PTX file, or reuse a cached build.
 
     The suffix of `output` sets the default `kind`. Without `output`, the file stays in the cache, and may be evicted.
     """
@@ -98,7 +98,7 @@ def compile_command(
     """Return a single compiler command equivalent to `build`, as a list of arguments. It works from any folder."""
     files, base_options = _sources_and_options(sources, lang)
     if any(origin.text is not None for origin in files.origins):
-        raise ArgumentError("a command needs its sources in files. Write the text to one first.")
+        raise ArgumentError("compile_command needs source files, but got source text. Write the text to a file first.")
     path = _output_path(files, output)
     recipe, _, environment = _make_recipe(files, kind, path, base_options.updated(options))
     backend = _toolchains.get(recipe.backend)
@@ -127,16 +127,16 @@ def _output_path(files: Sources, output: StrPath | None) -> str | None:
         return None
     path = absolute_path("output", output)
     if os.path.isdir(path):
-        raise ArgumentError(f"output needs a file's path, but {path} is a folder.")
+        raise ArgumentError(f"output= needs a file's path, but {path} is a folder.")
     if any(os.path.realpath(path) == os.path.realpath(origin.path) for origin in files.origins if origin.text is None):
-        raise ArgumentError(f"output is {path}, which is one of the sources.")
+        raise ArgumentError(f"output= is {path}, which is one of the sources and would be overwritten.")
     return path
 
 
 def _make_recipe(
     files: Sources, kind: str | None, output: str | None, options: Options
 ) -> tuple[Recipe, Options, Settings]:
-    """Return the recipe, and the options and settings that are in effect for it."""
+    """Return the recipe (the description of what to build), and the options and settings in effect for the build."""
     if kind is None:
         kind = "shared" if output is None else _KIND_BY_SUFFIX.get(os.path.splitext(output)[1])
     if kind is None:

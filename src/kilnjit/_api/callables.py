@@ -1,7 +1,7 @@
 """Defines Function and Kernel.
 
 Calling, subscripting and bind() are implemented in C++, in `_core` (the *call core*). The core calls the methods here
-to get a template variant, or a *plan*: the description of how to check and pack a function's arguments.
+to get a *variant* (a template instance) or a *plan* (the description of how to check and pack a function's arguments).
 """
 
 from __future__ import annotations
@@ -36,13 +36,13 @@ if TYPE_CHECKING:
     # Picks an overload or a template variant from the dtypes of a call's arguments. See deduction.choose.
     Chooser = Callable[[Sequence[str], Sequence[str], int], "_LibraryCallable"]
 
-# Hooks that run before each callable's first call. Higher layers add them, since this module cannot import those.
+# Hooks that run before each callable's first call. They use higher layers, which this module may not import.
 first_call_hooks: list[Callable[[], None]] = []
 
 
 def unpicklable(what: object) -> ArgumentError:
     return ArgumentError(
-        f"{what!r} cannot be pickled. Load it in a module, and send other processes a function that calls it."
+        f"{what!r} cannot be pickled. Load it in a Python module, and send other processes a function that calls it."
     )
 
 
@@ -77,12 +77,12 @@ class _LibraryCallable(_core.Callable):
             name = template_args.join_name(*template_args.split_name(name))
         self._name = name
         self._by_program: dict[Program, Self] = {}
-        # The binary that was loaded. If the original had an undefined symbol, it is a rebuild without unreachable code.
+        # The loaded binary. If the first build had an undefined symbol, this is a rebuild without unreachable code.
         self._loaded: Found | None = None
         self._mirror: Mirror | None = None
 
     def compile(self) -> Compiled:
-        """Build the code, or find it in the cache. This loads nothing, and needs no GPU if the target is given."""
+        """Build the code, or find it in the cache. This loads nothing, and needs no GPU if `arch` is given."""
         from kilnjit._api import compiled
 
         try:
@@ -148,7 +148,7 @@ class _LibraryCallable(_core.Callable):
 
 
 class Function(_LibraryCallable):
-    """A host function. Call it with arguments by position or by their C++ names; `f[...]` gives template arguments."""
+    """A host function. Pass arguments by position or by their C++ names. Pass template arguments as `f[...]`."""
 
     _on_device = False
 
@@ -262,12 +262,12 @@ def _load_kernel(program: Program, name: str | None, signature: Signature, devic
     """Load the kernel. The call core calls this once per context. Each GPU architecture gets its own build."""
     binary, entry = program.resolve(name, True, device)
     if not entry.signature or entry.signature.types != signature.types:
-        raise LoadError(f"{signature} differs on device {device}: {entry.signature}. Call load for each device.")
+        raise LoadError(f"on device {device}, {signature} becomes {entry.signature}. Call load() once per device.")
     return program.state.load_kernel(loading.load_kernels(program, binary, device), entry, device, context)
 
 
 def _device_among(values: tuple[Any, ...], device_types: Collection[int]) -> int | None:
-    """Return the device that a call's arguments are on, if any, so that the first build is for that device."""
+    """Return the device that a call's arguments are on, if any, so that the first build targets that device."""
     for value in values:
         if isinstance(value, dict | tuple):  # It may be a struct with arrays among its fields.
             inner = _device_among(tuple(value.values()) if isinstance(value, dict) else value, device_types)

@@ -35,7 +35,7 @@ class Signature:
 
 @dataclass(frozen=True)
 class Resources:
-    """What a kernel uses. Registers and local memory are per thread, and static shared memory is per block."""
+    """A kernel's GPU resources. Registers and local memory are per thread, and static shared memory is per block."""
 
     registers: int = 0
     shared_bytes: int = 0
@@ -52,7 +52,7 @@ class Compiled:
     cached: bool
     command: list[str]
     log: str
-    # For a host function in a .cu file, each figure is the maximum over the file's kernels.
+    # For a host function in a .cu file, each field of `resources` is the maximum over the file's kernels.
     resources: Resources | None
     _binary: Binary = dataclasses.field(repr=False, compare=False)
     _entry: EntryPoint = dataclasses.field(repr=False, compare=False)

@@ -1,7 +1,7 @@
 """Deduces type template arguments, and picks among overloads, from the dtypes of a call's arrays.
 
-A token scan of the source proposes a template variant, but the scan can be wrong. So the proposal is checked against
-the signature that the compiler reports, and each argument of a call is checked against that signature too.
+A token scan of the source proposes a *variant* (a template instance), but the scan can be wrong. So the proposal is
+checked against the signature that the compiler reports, and so is each argument of a call.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ def compiled_prototype(program: Program, entry: EntryPoint, is_one_of_several: b
         if item.kind not in ARRAY_KINDS:
             accepted.append(None)
         elif is_one_of_several and item.dtype in ("byte", "char"):
-            accepted.append(_BYTES)  # A byte pointer accepts any dtype, but should win overloading only for bytes.
+            accepted.append(_BYTES)  # A byte pointer accepts any dtype, but choose its overload only for bytes.
         else:
             accepted.append(item.accepted_dtypes)
     pairs = zip(signature.types, signature.names, strict=True)
@@ -153,7 +153,7 @@ def check_dtypes(program: Program, prototype: Prototype, dtypes: Mapping[int, st
             wanted = f"{accepted[0]} elements" if accepted else type
             message = f"{_label(prototype, position)} needs {wanted}, but got {dtype} elements."
             if accepted[1:] and accepted[-1] == "record":  # The parameter points to a vector type, such as float4.
-                message += f" It is a {type}. If the function only moves their bytes, name {dtype!r} in dtypes=."
+                message += f" It is a {type}. If the function only copies the bytes, allow {dtype!r} with dtypes=."
             raise ArgumentError(message)
 
 

@@ -50,7 +50,7 @@ class Symbol:
         return self._access(Access.READS, lambda: self._device.read_variable(self._address, self.size))
 
     def write(self, value: Any) -> None:
-        """Set the variable from a NumPy array or scalar, a tensor, a ctypes object or bytes. The sizes must match."""
+        """Set the variable from a NumPy array or scalar, tensor, ctypes object or bytes of exactly `size` bytes."""
         if hasattr(value, "untyped_storage"):
             import torch
 

@@ -1,6 +1,6 @@
 """Describes a function or a kernel for `help` and `inspect.signature`.
 
-Tools such as IDEs inspect every callable, so this module must not compile. It uses a token scan of the source instead.
+Tools such as IDEs inspect every callable, so this module never runs the compiler. It scans the source's tokens instead.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def docstring(program: Program, name: str | None, on_device: bool) -> str:
             parameters.append(f"{parameter.type} {parameter.name or ''}".rstrip() + default)
         lines.append(f"{prototype.result} {prototype.name}({', '.join(parameters)})")
     if on_device:
-        usage = "Call it with its arguments, grid= and block=. The other launch keywords are optional."
+        usage = "Call it with its arguments, plus grid= and block=. The other launch keywords are optional."
     else:
         usage = "Call it with its arguments, by position or by name."
     kind = "kernel" if on_device else "function"

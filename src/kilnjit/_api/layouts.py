@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class CompiledLayouts:
-    """Implements the Layouts protocol for one function or kernel, by querying the compiler on demand."""
+    """Asks the compiler, on demand, for the layouts of the types that one function or kernel uses."""
 
     def __init__(self, program: Program, binary: Binary, entry: EntryPoint) -> None:
         self.library: object = program
@@ -33,7 +33,7 @@ class CompiledLayouts:
 
 
 class NoLayouts:
-    """Implements the Layouts protocol for a binary whose source is not available."""
+    """Stands in for CompiledLayouts when a binary's source is not available."""
 
     library: object = None
 

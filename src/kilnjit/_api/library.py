@@ -49,7 +49,7 @@ class Library(_core.Indexed):
     def kernel(self, name: str | None = None) -> Kernel:
         """Return the `__global__` function of that name, or the only one if no name is given."""
         if name is not None and not isinstance(name, str):
-            raise ArgumentError(f"kernel() needs a kernel's name, but got {name!r}. For a function, use lib['kernel'].")
+            raise ArgumentError(f"kernel() needs a str, not {name!r}. For a function named kernel, use lib['kernel'].")
         if name not in self.__kernels:
             self.__kernels.setdefault(name, Kernel(self.__program, name))
         return self.__kernels[name]
@@ -62,7 +62,7 @@ class Library(_core.Indexed):
     def __getattr__(self, name: str) -> Function:
         # Debuggers, notebooks and pickle probe objects for names such as `_repr_html_`, which are not C++ functions.
         if name.startswith(("__", "_Library")) or (name.startswith("_") and not self.__program.mentions(name)):
-            raise AttributeError(f"a Library has no attribute {name!r}. For a function, use lib[{name!r}].")
+            raise AttributeError(f"a Library has no attribute {name!r}. For a C++ function, use lib[{name!r}].")
         function = self[name]
         self.__dict__[name] = function  # Later look-ups find the attribute directly, and skip __getattr__.
         return function
@@ -93,9 +93,9 @@ def constant(library: Library, expression: str, /) -> Any:
     The compiler evaluates the expression as if it were written at the end of the source. Nothing is loaded or run.
     """
     if not isinstance(library, Library):
-        raise ArgumentError(f"constant needs a Library, but got {library!r}.")
+        raise ArgumentError(f"constant() needs a Library, but got {library!r}.")
     if not isinstance(expression, str):
-        raise ArgumentError(f"constant needs a C++ expression as a str, but got {expression!r}.")
+        raise ArgumentError(f"constant() needs a C++ expression as a str, but got {expression!r}.")
     from kilnjit._api import queries
 
     try:

@@ -1,4 +1,4 @@
-"""Loads a program's binaries."""
+"""Loads the shared libraries and cubins that were built from a Program (a set of sources and options)."""
 
 from __future__ import annotations
 
@@ -61,7 +61,10 @@ def load_kernels(program: Program, binary: Binary, device: int) -> Instance:
 
 
 def _may_run_from_host_code(program: Program, binary: Binary) -> bool:
-    """Say whether to launch the host library's copy of the kernels. A cubin's variables would need keeping in sync."""
+    """Say whether to launch the kernels embedded in the host functions' shared library, instead of loading a cubin.
+
+    A cubin would have a second copy of the `__device__` variables, and the two copies would need keeping in sync.
+    """
     has_state = any(variable.is_state for variable in binary.artifact.report.variables)
     cubin_holds_variables = any(not instance.is_host_code for instance in program.state.with_variables[:1])
     if not has_state or cubin_holds_variables or binary.recipe.entries:
@@ -77,7 +80,7 @@ def _kernels_in_host_code(program: Program, binary: Binary, device: int) -> Inst
     except InterruptedBuildError:
         raise
     except Error as error:
-        log.info(f"the kernels of {binary.recipe.label} are loaded without its host code: {error}")
+        log.info(f"the host code of {binary.recipe.label} failed to build or load, so only its kernels load: {error}")
         return None
     if host.recipe.target != binary.recipe.target:
         return None
