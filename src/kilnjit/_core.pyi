@@ -20,8 +20,8 @@ class pointer:
 class CurrentStream: ...
 
 CURRENT_STREAM: CurrentStream
-DEFERRED: object
-# The addresses of the DeviceTables that are built in.
+DEFERRED: object  # Stands in for an argument that was omitted, or whose value is supplied later.
+# The addresses of the built-in DeviceTables (native/core/device_table.h).
 ASCEND_TABLE: int
 CUDA_TABLE: int
 
@@ -73,7 +73,8 @@ class AutogradGate:
     # A call goes to `direct` if it needs no gradient and has no dispatch keys outside this mask. 0 disables `direct`.
     plain_keys: int
     # `general` handles all other calls, and receives the dispatch key set as its first argument.
-    # `kernels` is torch's set of Python kernels. `direct` would bypass any `rivals` in that set, so is then not used.
+    # `kernels` names the kernels registered from Python. If it has any of `rivals`, calls never go to `direct`,
+    # because `direct` would bypass that kernel.
     def __new__(
         cls, direct: _Callable[..., Any], general: _Callable[..., Any], kernels: set[str], rivals: tuple[str, ...], /
     ) -> Self: ...

@@ -1,6 +1,6 @@
 """Checks that an array's elements match the C++ element type, when that type is a struct or a pointer.
 
-The call core runs the check once per parameter and dtype, and caches the result.
+kilnjit's C++ extension runs the check once per parameter and dtype, and caches the result.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class Checker:
         self._layout = functools.cache(functools.partial(_known_layout, get_layout, type.size))
 
     def check(self, value: Any, dtype: str, itemsize: int, row_size: int) -> bool:
-        """Raise UnfitError unless an array's elements match the C++ type. Return True if any array of this dtype would.
+        """Raise UnfitError unless an array's elements match the C++ type. Return True if all arrays of this dtype do.
 
         `row_size` is the number of bytes along the last axis, or 0 if the array has fewer than two axes.
         """
@@ -105,7 +105,7 @@ def _check_pointers(type: Type, value: Any) -> None:
 
 
 def _known_layout(get_layout: Callable[[], Layout], size: int) -> Layout | None:
-    """Return the layout. Return None if the struct is incomplete or private, or if a needed compile is not allowed."""
+    """Return the layout, or None if the struct is incomplete or private, or reading it needs a forbidden compile."""
     try:
         layout = get_layout()
     except definitions.UNKNOWN:
@@ -215,7 +215,7 @@ def _unique_offsets(fields: Sequence[Leaf], spell: Callable[[str], str]) -> dict
 
 
 def _mismatch(wanted: Leaf, given: Sequence[Leaf]) -> str:
-    """Describe how `wanted` differs from the `given` fields at the same bytes, or return "". Sort `given` by offset."""
+    """Describe how `wanted` differs from the fields at the same bytes, or return "". `given` is sorted by offset."""
     position = wanted.offset
     while position < wanted.end and wanted.dtype != OPAQUE:
         index = bisect.bisect_right(given, position, key=lambda leaf: leaf.offset)
@@ -253,5 +253,5 @@ def _fits(wanted: str, given: str) -> bool:
 def _refusal(type: Type, given: _Elements, problem: str) -> UnfitError:
     advice = _AS_BYTES
     if given.dtype != "record" and type.kind != "record":
-        advice = f"If you mean that, view them as uint8, or name {given.dtype!r} in dtypes=."
+        advice = f"If this is intended, view them as uint8, or name {given.dtype!r} in dtypes=."
     return UnfitError(f"is a {type.text}, but got {given.text}. {problem} {advice}")

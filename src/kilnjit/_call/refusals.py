@@ -16,13 +16,12 @@ from kilnjit._model.dtypes import DTYPE_SIZES, dtype_name
 from kilnjit._model.signature import Signature, Type
 from kilnjit.errors import ArgumentError, UnfitError, suggestion
 
-# What each launch keyword needs.
 _LAUNCH_KEYWORDS = {
-    "grid": "a number of blocks, or up to three: at most 2**31 - 1, 65535 and 65535",
-    "block": "a number of threads, or up to three: 1 to 1024 in all, and at most 64 in z",
+    "grid": "a number of blocks, or up to three numbers (x, y, z): at most 2**31 - 1, 65535 and 65535",
+    "block": "a number of threads, or up to three numbers (x, y, z): 1 to 1024 in all, and at most 64 in z",
     "smem": "a number of bytes",
     "stream": "a stream object or handle",
-    "cluster": "a positive number of blocks, or up to three",
+    "cluster": "a positive number of blocks, or up to three such numbers (x, y, z)",
     "cooperative": "True or False",
     "pdl": "True or False",
 }
@@ -39,7 +38,7 @@ def argument_error(callee: Signature | str | None, reason: str, index: int, valu
     if reason == "unfit" and not isinstance(detail, UnfitError):
         return detail  # type: ignore[no-any-return]  # An exception that is not the value's fault. Pass it on.
     if callee is None:
-        return ArgumentError(f"an array of an operator's step {about_array(reason, value, detail)}")
+        return ArgumentError(f"an array given to an operator's bind() {about_array(reason, value, detail)}")
     about_value = ""
     if isinstance(callee, str):
         text = f"argument 'x' {about_array(reason, value, detail)}"
@@ -71,7 +70,7 @@ def _field_label(signature: Signature, index: int) -> str:
 def _about_struct(signature: Signature, index: int, reason: str, value: Any, detail: Any) -> str:
     """Explain a refusal that concerns a struct's fields. Return "" for any other refusal."""
     if reason == "missing" and index >= len(signature.types):
-        return "is missing, and has no initialiser that is a constant of its own."
+        return "is missing, and has no initialiser that is a constant independent of the other fields."
     if reason == "field_count":
         return f"takes {detail[0]} items, but got {detail[1]}."
     if reason != "field_names":
@@ -125,7 +124,7 @@ def _about_unknown_keyword(signature: Signature, keyword: str) -> str:
     if keyword in _LAUNCH_KEYWORDS:
         return f"is a host function, so it takes no {keyword}=. Launch keywords are for lib.kernel(...)."
     if None in signature.names:
-        return f"has no known parameter {keyword!r}. Pass those that the source does not name by position."
+        return f"has no known parameter {keyword!r}. If a parameter's name is not known, pass it by position."
     advice = suggestion(keyword, [*signature.names, *_LAUNCH_KEYWORDS])
     if not advice and keyword.startswith("shared"):
         advice = " Shared memory is smem=."
@@ -148,11 +147,11 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
         case "undescribable":
             return f"is a {type.text}, but got {show(value)}, which DLPack cannot describe."
         case "dtype" if dlpack_kind(type) and value is _core.DEFERRED:
-            return f"is a {type.text}, which kilnjit cannot make under JAX. Take a kilnjit::Tensor."
+            return f"is a {type.text}, which kilnjit cannot make under JAX. Declare the parameter as a kilnjit::Tensor."
         case "type" | "dtype" if dlpack_kind(type) and exporters.is_array(value):
             return (
-                f"is a {type.text}, but got {show(value)}. kilnjit describes an array only for a DLTensor of a host "
-                "function. Take that, or a kilnjit::Tensor."
+                f"is a {type.text}, but got {show(value)}. kilnjit converts an array to DLPack only for a DLTensor of "
+                "a host function. Declare the parameter as a kilnjit::Tensor, or in a host function as a DLTensor."
             )
         case "twice":
             return "was given twice."
@@ -168,7 +167,7 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
         case "dtype":
             return _about_dtype(type, value, detail)
         case "alignment":
-            address = detail % 2**64  # The call core reports the address as a signed number.
+            address = detail % 2**64  # The core reports the address as a signed number.
             return f"needs an address that is a multiple of {type.align}, but got {address:#x}. Pass an aligned copy."
         case "size":
             got = f"{detail} in {show(value)}"
@@ -178,9 +177,9 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
         case "rank":
             return f"needs an array of rank {type.rank}, but got rank {detail}. Reshape it."
         case "moved":
-            return "got a tensor map whose array has been given other memory since. Make the map again."
+            return "got a tensor map whose array has been given other memory since the map was made. Make a new map."
         case "nul":
-            return "needs text without a NUL character, at which C would stop. Pass bytes and a length."
+            return "needs text without a NUL character, since C would end the string there. Pass bytes and a length."
         case _:
             return about_array(reason, value, detail)
 
@@ -196,12 +195,12 @@ def about_array(reason: str, value: Any, detail: Any) -> str:
             return (
                 "has a tensor that needs a gradient, which autograd cannot follow through this call. Use "
                 "kilnjit.torch.custom_op with register_autograd, or an autograd.Function. To drop the gradient, pass "
-                "x.detach(), or call under torch.no_grad() unless x has a tangent."
+                "x.detach(). Calling under torch.no_grad() also works, unless x has a forward-mode tangent."
             )
         case "changed":
             return f"has changed its {detail} since the step was made. Call bind() again."
         case "dangling":
-            return "is a view of a NumPy array that has been resized since the step was made. Bind a new view."
+            return "is a view of a NumPy array that has been resized since bind() was called. Bind a new view."
         case "strides":
             copy = "x.contiguous()" if is_torch else "x.copy()"
             shape = tuple(getattr(value, "shape", ()))
@@ -288,7 +287,7 @@ def _wanted_native_object(type: Type) -> str:
     if type.dtype == "function":
         return "a Python function on the host, the address of a native one as kilnjit.pointer(address), or None"
     if type.kind == "record":
-        return f"a {type.text}, which only C++ can make. Take a pointer and a length instead"
+        return f"a {type.text}, which only C++ can make. Make the function take a pointer and a length instead"
     return f"a {type.text.rstrip('*&')} that C++ has made, as the pointer that a function returned"
 
 

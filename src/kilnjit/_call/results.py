@@ -1,4 +1,4 @@
-"""Turns what C++ returns into Python values: handles, structs with fields, and containers."""
+"""Turns what C++ returns into Python values: handles (wrapped pointers), structs with fields, and containers."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Unpacker:
         self._layouts = layouts
 
     def for_result(self, type: Type) -> Convert | None:
-        """Return a function that converts the call core's raw result (an address or bytes) to a Python value."""
+        """Return a function that converts a native call's raw result (an address or bytes) to a Python value."""
         assert self._layouts is not None
         if type.kind == "pointer":
             resolved_pointee = functools.partial(self._layouts.resolved_target, type)

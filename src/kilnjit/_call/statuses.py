@@ -1,4 +1,4 @@
-"""Makes a plan treat the function's result as a status code, and raise unless the code means success."""
+"""Changes a Plan (how to call a function) so that the result is a status code, and a failing status raises."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class _OnlySuccess(dict[int, int]):
 
 def checking(plan: Plan, success: int) -> Plan:
     make_error = functools.partial(_failure, plan.signature, success)
-    if success == 0:  # The call core can check for 0 natively, as it does for CUDA statuses.
+    if success == 0:  # kilnjit's C++ extension can check for 0 itself, as it does for CUDA statuses.
         return plan._replace(result=plan.result._replace(kind="status"), status_error=make_error)
     return plan._replace(wrap_result=_OnlySuccess(success, make_error).__getitem__)
 
@@ -32,6 +32,6 @@ def checking(plan: Plan, success: int) -> Plan:
 def _failure(signature: Signature, success: int, status: int) -> LaunchError:
     wanted = bool(success) if signature.result.dtype == "bool" else success
     return LaunchError(
-        f"{signature}\n  returned {status}, but {wanted} means success. If its result is no such status, declare the "
-        'operator with result="return", result="ignore", or the value that means success.'
+        f"{signature}\n  returned {status}, but {wanted} means success. If the result is not such a status code, "
+        'declare the operator with result="return", result="ignore", or the value that means success.'
     )

@@ -80,9 +80,9 @@ class Stubs:
         return address
 
     def _add_block(self) -> None:
-        """Map a new block. Blocks grow, since a process has limited mappings. All maximum-size blocks map one file."""
+        """Map a larger block each time, since Linux limits the number of mappings. Maximum-size blocks share a file."""
         if self._size:
-            _call_libc("madvise", self._start, self._size, mmap.MADV_DONTNEED)  # Pages fault back in when called.
+            _call_libc("madvise", self._start, self._size, mmap.MADV_DONTNEED)  # A stub's page reloads on a call.
         size = min(max(16 * self._size, _PAGE), _MAX_BLOCK_SIZE)
         if self._descriptor is None:
             self._descriptor = _core.memory_file("kilnjit-callbacks")

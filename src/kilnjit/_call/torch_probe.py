@@ -24,7 +24,7 @@ class KnownTensor(NamedTuple):
 class TorchProbe(NamedTuple):
     exchange_api: object  # The capsule with torch's table of DLPack functions.
     plain: KnownTensor
-    # If the fields below are unset, kilnjit's C++ reads only a tensor's storage directly, and asks torch for the rest.
+    # If the fields below are unset, torch_api.cpp reads only a tensor's storage directly, and asks torch for the rest.
     other: KnownTensor | None = None
     usual_keys: int = 0  # The dispatch keys that are on in a new thread.
     key_guard: object = None  # A context manager that turns `guarded_key` on.
@@ -79,7 +79,7 @@ def _add_storage_probe(torch: Any) -> None:
 
 
 def _known(tensor: Any, address: int) -> KnownTensor:
-    """The caller supplies the data pointer, `address`, as asking a copy-on-write storage for it triggers the copy."""
+    """The caller passes the data pointer as `address`, because reading it here would copy a copy-on-write storage."""
     storage = tensor.untyped_storage()
     return KnownTensor(
         tensor=tensor,

@@ -35,6 +35,6 @@ def _is_on(torch: Any, key: object) -> bool:
 
 
 def _is_in_autograd_function(torch: Any) -> bool:
-    """Calls inside an autograd.Function are safe: torch.jit.trace records it as one node that reruns the Python."""
+    """Calls inside an autograd.Function are safe: torch.jit.trace records a node that reruns the whole Function."""
     # torch disables forward-mode gradients in only two places: in `Function.forward`, and in inference mode.
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -28,7 +28,7 @@ class _Storage:
 
 
 class UnionConverter:
-    """Checks a dict of fields. A tuple is first turned into a dict. As in C, it sets the first member of each union."""
+    """Checks a dict of fields, or a tuple after making it a dict. As in C, a tuple sets each union's first member."""
 
     def __init__(self, struct: Layout, shared: Set[str | None]) -> None:
         self._names = {field.name for field in struct.members}

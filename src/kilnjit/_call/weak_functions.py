@@ -72,7 +72,7 @@ def _refer_to_owner(owner: object, on_death: Callable[[Any], None]) -> Callable[
 
 
 def _sweep_boxes() -> None:
-    """Drop each box that holds the last reference to its content. The next sweep is when the box count has doubled."""
+    """Drop each box that holds the last reference to its content. Sweep again when the box count has doubled."""
     global _boxes_to_sweep
     for key, box in list(_boxes.items()):
         if sys.getrefcount(box.content) <= 2:  # One reference from the box, and one from getrefcount's argument.

@@ -30,8 +30,8 @@ def _switch(flag: str, help: str) -> Any:
 
 # Maps each keyword argument of `load` to the annotation that Typer turns into a flag. Every default is None.
 _OPTIONS = {
-    "lang": _single(f"{languages.listed()}, where the suffix does not say."),
-    "arch": _several(help="A device to build for, such as 90, 9.0+PTX, dav-2201 or sim."),
+    "lang": _single(f"The language, if the file extension does not show it: {languages.listed()}."),
+    "arch": _several(help="An architecture to build for, such as 90, 9.0+PTX, dav-2201 or sim."),
     "compiler": _single("auto, nvrtc, nvcc, or a compiler's path."),
     "std": _single("The language standard, such as 20."),
     "include_dirs": _several("-I", "--include-dir", help="A folder of headers."),
@@ -39,7 +39,7 @@ _OPTIONS = {
     "libraries": _several("-l", "--library", help="A library to link, by name or path."),
     "flags": _several("--flag", help="A flag for the compiler, as --flag=-O2."),
     "host_flags": _several("--host-flag", help="A flag for nvcc's host compiler."),
-    "link_flags": _several("--link-flag", help="A flag for the link."),
+    "link_flags": _several("--link-flag", help="A flag for the linker."),
     "cutlass": _switch("--cutlass", "Add CUTLASS's headers and defines."),
     "nccl": _switch("--nccl", "Add NCCL's headers."),
     "fast_math": _switch("--fast-math", "Trade accuracy for speed."),
@@ -50,7 +50,7 @@ _OPTIONS = {
     "forbid_local_memory": _switch("--forbid-local-memory", "Fail if a kernel uses local memory."),
     "keep": _single("A folder in which to keep the intermediate files."),
     "timeout": _single("Seconds after which a compiler is stopped.", float),
-    "env_prefix": _single("Also read variables such as PREFIX_CACHE_DIR."),
+    "env_prefix": _single("A prefix of more environment variables to read. With DG_JIT, DG_JIT_CACHE_DIR is read."),
 }
 
 
@@ -86,14 +86,14 @@ def build(
     sources: Annotated[list[str], argument("The source files.")],
     output: Annotated[str | None, typer.Option("-o", "--output", help="The file to write.", show_default=False)] = None,
     kind: Annotated[
-        str | None, typer.Option(help=f"One of {', '.join(KINDS)}.", show_default="by the output's suffix")
+        str | None, typer.Option(help=f"One of {', '.join(KINDS)}.", show_default="by the output's extension")
     ] = None,
     print_command: Annotated[
-        bool, typer.Option("--print-command", help="Print the command and build nothing.")
+        bool, typer.Option("--print-command", help="Print the compiler command and build nothing.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Build a file for other programs. It may be an object, shared library, executable, cubin or PTX."""
+    """Build a file for other programs to use: an object file, shared library, executable, cubin or PTX."""
     if print_command:
         command = build_files.compile_command(sources, kind, output, **options)
         if as_json:

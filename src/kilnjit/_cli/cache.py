@@ -18,12 +18,12 @@ from kilnjit._system import settings
 
 app = typer.Typer(help="Look into the cache, or tidy it.", no_args_is_help=True, rich_markup_mode=None)
 
-Name = Annotated[str, argument("Only entries whose source, function or path has this in it.")]
+Name = Annotated[str, argument("Show only entries whose source name, function name or path contains this text.")]
 
 
 @app.command("list")
 def list_entries(name: Name = "", as_json: AsJson = False) -> None:
-    """List the entries of every root, the last used first."""
+    """List the entries in all cache folders, starting with the most recently used."""
     entries = sorted(_matching_entries(name), key=lambda entry: entry.used, reverse=True)
     listed = [_describe(entry) for entry in entries]
     if as_json:
@@ -81,7 +81,7 @@ def verify(as_json: AsJson = False) -> None:
     else:
         for path, problem in damaged.items():
             print(f"{path}: {problem}")
-        print(f"{len(entries)} entries, {len(damaged)} damaged, {foreign_count} of another format")
+        print(f"{len(entries)} entries, {len(damaged)} damaged, {foreign_count} from another kilnjit version")
     if damaged:
         raise typer.Exit(1)
 
@@ -89,7 +89,7 @@ def verify(as_json: AsJson = False) -> None:
 @app.command()
 def prune(
     size: Annotated[
-        str, typer.Option(help="The size to keep within, such as 2G.", show_default="KILNJIT_CACHE_SIZE")
+        str, typer.Option(help="The size to shrink to, such as 2G.", show_default="KILNJIT_CACHE_SIZE")
     ] = "",
     as_json: AsJson = False,
 ) -> None:
@@ -101,7 +101,7 @@ def prune(
 
 @app.command()
 def clear(as_json: AsJson = False) -> None:
-    """Empty the writable cache folder. Keeps tuning choices, and anything that this kilnjit version did not write."""
+    """Empty the writable cache folder. Keeps tuning results, and anything that this kilnjit version did not write."""
     _prune(max_bytes=0, max_files=0, as_json=as_json)
 
 
@@ -126,7 +126,7 @@ def _matching_entries(name: str) -> Iterator[inventory.Listed]:
 
 
 def _describe(entry: inventory.Listed) -> dict[str, Any]:
-    label = "(another format)" if entry.foreign else "(damaged)"
+    label = "(from another kilnjit version)" if entry.foreign else "(damaged)"
     target = []
     if entry.info:
         label = entry.info.label

@@ -27,7 +27,7 @@ from kilnjit._sandbox.replay.replay import replay as replay_capture
 from kilnjit._tune.tune import tune as tune_capture
 from kilnjit.errors import ArgumentError
 
-Folder = Annotated[str, argument("A capture's folder.")]
+Folder = Annotated[str, argument("The folder of a capture (a saved call).")]
 Device = Annotated[int, typer.Option(help="The index of the device to run on.", min=0)]
 
 
@@ -59,15 +59,15 @@ def replay(
     device: Device = 0,
     rtol: Annotated[float, typer.Option(help="The relative tolerance for floats.", min=0)] = 0.0,
     atol: Annotated[
-        float, typer.Option(help="The absolute tolerance. With neither, the bits must match.", min=0)
+        float, typer.Option(help="The absolute tolerance. If --rtol and --atol are 0, the bits must match.", min=0)
     ] = 0.0,
     repeat: Annotated[int, typer.Option(help="Time this many calls, each from the same inputs.", min=0)] = 0,
     output: Annotated[str | None, typer.Option(help="A folder in which to write the outputs.")] = None,
-    source: Annotated[str | None, typer.Option(help="An edited source to try on the same data.")] = None,
-    timeout: Annotated[float, typer.Option(help="Seconds after which it is stopped.")] = 3600.0,
+    source: Annotated[str | None, typer.Option(help="An edited source file to run on the captured data.")] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds after which the call is stopped.")] = 3600.0,
     as_json: AsJson = False,
 ) -> None:
-    """Make a captured call again, and compare its outputs. A mismatch, a failed launch or a crash exits with 1."""
+    """Rerun a captured call, and compare with its saved outputs. Exits with 1 on a mismatch, failed launch or crash."""
     replayed = replay_capture(
         folder, device=device, rtol=rtol, atol=atol, repeat=repeat, output=output, source=source, timeout=timeout
     )
@@ -82,10 +82,10 @@ def replay(
 
 def export(
     folder: Folder,
-    output: Annotated[str, argument("A new folder.")],
+    output: Annotated[str, argument("The folder to create for the program.")],
     as_json: AsJson = False,
 ) -> None:
-    """Write a capture as a C++ program with a Makefile. It runs and checks the call with no Python."""
+    """Write a capture as a C++ program with a Makefile. The program runs and checks the call without Python."""
     output_path = os.path.abspath(output)
     export_capture(os.path.abspath(folder), output_path)
     if as_json:
@@ -106,13 +106,13 @@ def tune(
     rtol: Annotated[float | None, typer.Option(help="The relative tolerance.", show_default="by dtype")] = None,
     atol: Annotated[float | None, typer.Option(help="The absolute tolerance.", show_default="by dtype")] = None,
     trust_first: Annotated[
-        bool, typer.Option("--trust-first", help="Give the first candidate as the reference, which no others outvote.")
+        bool, typer.Option("--trust-first", help="Treat the first candidate as correct, even if all others disagree.")
     ] = False,
     repeat: Annotated[int, typer.Option(help="Timed calls for each candidate.", min=1)] = 10,
-    again: Annotated[bool, typer.Option("--again", help="Measure, even if a choice is stored.")] = False,
+    again: Annotated[bool, typer.Option("--again", help="Measure again, even if a winner is cached.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Rank candidates on a capture. Tries all option combinations, and drops those that disagree with the first."""
+    """Time every combination of the given values on a captured call. Drops any whose outputs differ from the first."""
     folder = os.path.abspath(folder)
     manifest = capture_folder.read(folder)
     axes = [_read_candidates(candidates)] if candidates else []
@@ -129,7 +129,7 @@ def tune(
         template_text = ""
     name = template_args.join_name(base_name, template_text, overload)
 
-    # A call built for a device but run on the host was simulated, so the candidates must be simulated too.
+    # Device code that was captured on the host ran in a CPU simulator, so build the candidates for that simulator too.
     arch = ";".join(manifest.recipe.target) if manifest.recipe and manifest.platform == "host" else ""
     edited_source = os.path.abspath(source) if source else None
     function = rebuild.load_callable(folder, manifest, arch, edited_source, name)
@@ -151,7 +151,7 @@ def tune(
         return
     print(tuned)
     if tuned.cached:
-        print("This choice was stored earlier: nothing was measured. --again measures.")
+        print("This choice was stored earlier: nothing was measured. Pass --again to measure again.")
 
 
 def show(folder: str, as_json: bool) -> None:

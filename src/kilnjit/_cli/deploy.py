@@ -19,8 +19,8 @@ from kilnjit._deploy.prebuild import prebuild as prebuild_records
 _STDOUT = 1
 _STDERR = 2
 
-Records = Annotated[list[str], argument("Files that KILNJIT_RECORD wrote.")]
-Arches = Annotated[list[str] | None, repeatable("--arch", help="A target to build for.", show_default="as recorded")]
+Records = Annotated[list[str], argument("Build logs, written by running a program with KILNJIT_RECORD=FILE.")]
+Arches = Annotated[list[str] | None, repeatable("--arch", help="An arch to build for.", show_default="as recorded")]
 Jobs = Annotated[int | None, typer.Option("-j", "--jobs", help="The most builds at once.", min=1, show_default=False)]
 Ray = Annotated[str | None, typer.Option("--ray", help="Build on the Ray cluster at this address.", metavar="ADDRESS")]
 
@@ -28,7 +28,7 @@ Ray = Annotated[str | None, typer.Option("--ray", help="Build on the Ray cluster
 def prebuild(
     records: Records, arch: Arches = None, jobs: Jobs = None, ray: Ray = None, as_json: AsJson = False
 ) -> None:
-    """Build and cache everything that a run has recorded. It needs no GPU."""
+    """Build and cache everything that a program logged to KILNJIT_RECORD. No GPU is needed."""
     _prebuild_and_report(records, arch, jobs, ray, output=None, as_json=as_json)
 
 
@@ -40,7 +40,7 @@ def bundle(
     ray: Ray = None,
     as_json: AsJson = False,
 ) -> None:
-    """Prebuild, and write the binaries to one archive for machines that have no compiler."""
+    """Do what `prebuild` does, and also write the binaries to one archive, for machines that have no compiler."""
     _prebuild_and_report(records, arch, jobs, ray, output=output, as_json=as_json)
 
 

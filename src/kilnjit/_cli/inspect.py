@@ -27,16 +27,16 @@ def inspect(
     options: dict[str, Any],
     source: Annotated[str, argument("A source file, a capture's folder, or a bundle.")],
     names: Annotated[
-        list[str] | None, argument("Functions or kernels, such as 'add<float, 256>'.", show_default="all plain ones")
+        list[str] | None, argument("Functions or kernels, such as 'add<float, 256>'.", show_default="all non-templates")
     ] = None,
     ptx: Annotated[bool, typer.Option("--ptx", help="Show the PTX too.")] = False,
     sass: Annotated[bool, typer.Option("--sass", help="Show the machine code too.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a source's signatures and resources, a capture's call, or a bundle's binaries.
+    """Show a source file's signatures and kernel resource usage, a captured call, or the binaries in a bundle.
 
-    With --arch, a source needs no GPU. For a bundle, --arch lists the binaries that this architecture cannot
-    run, and exits with 1 if there are any.
+    With --arch, inspecting a source file needs no GPU. For a bundle, --arch lists the binaries that the given
+    architecture cannot run, and exits with 1 if there are any.
     """
     if os.path.isdir(source):
         captures.show(source, as_json)
@@ -63,7 +63,7 @@ def inspect(
     for report in reports:
         _print_report(report)
     if not reports:
-        print(f"{source} has nothing to show without template arguments. Name a variant, as in 'add<float, 256>'.")
+        print(f"{source} has nothing to show without template arguments. Give some, as in 'add<float, 256>'.")
 
 
 def _named_entries(program: Program, names: list[str]) -> Iterator[tuple[str, bool]]:

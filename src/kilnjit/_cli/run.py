@@ -21,7 +21,7 @@ def run(
 ) -> None:
     """Run a Python script, and build its torch extensions with kilnjit.
 
-    This redirects load and load_inline of torch.utils.cpp_extension, in the script's child processes too.
+    kilnjit takes over torch.utils.cpp_extension.load and load_inline, in the script and in its child processes.
     """
     is_standard_input = script == "-"
     if not (is_module or is_standard_input or os.path.exists(script)):

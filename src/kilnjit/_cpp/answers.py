@@ -38,7 +38,7 @@ def layout(query: Query, elf: Elf, on_device: bool) -> Layout:
     """Return a type's layout, without the fields' initialisers."""
     found = dwarf.read_layout(elf.data, "kilnjit_described", "kj_held", on_device)
     if found is None:
-        raise CompileError(f"the compiler has written no debug information for {query.subject}. Does a flag forbid it?")
+        raise CompileError(f"the compiler wrote no debug information for {query.subject}. Does a flag turn it off?")
     initial, addresses = initial_value(elf)
     return found._replace(initial=initial.hex(), addresses=addresses)
 
@@ -63,5 +63,5 @@ def _constant(query: Query, symbols: GlueSymbols) -> object:
         return data[:-1].decode(errors="surrogateescape")
     (type,) = type_table.read_table(symbols.value("kilnjit_type"))
     if type.kind not in ("integer", "real", "status"):
-        raise ArgumentError(f"{query.subject} is not a number, a bool or a string. Ask for one of its parts.")
+        raise ArgumentError(f"{query.subject} is not a number, a bool or a string. Ask for a field or element of it.")
     return numbers.unpack(type, data)

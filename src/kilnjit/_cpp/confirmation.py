@@ -1,6 +1,6 @@
-"""Has the compiler confirm which scanned declarations really belong to a bound function.
+"""Has the compiler confirm which scanned declarations really belong to a bound function (one exposed to Python).
 
-A function's type lacks parameter names, array bounds and defaults, so these come from a scan, which can be wrong.
+A function's type lacks parameter names, array bounds and defaults, so these come from a fallible scan of the text.
 `bindings` generates a compile-time test for each declaration that the scan suggests, and `read` returns those that
 pass. The tests are compiled with the function. If a test fails to compile, the build is retried without that test.
 """
@@ -25,9 +25,7 @@ if TYPE_CHECKING:  # Not imported at run time: a `kj.op` that loads from the cac
 
 
 class Confirmed(NamedTuple):
-    """A declaration that the compiler has confirmed."""
-
-    tag: str  # Identifies this declaration in the glue's symbol names.
+    tag: str  # Identifies this declaration in the symbol names of the glue (the generated C++).
     names: tuple[str | None, ...]
     types: tuple[str, ...]  # As written in the source.
     template_parameters: str
@@ -134,7 +132,7 @@ def _test(tag: str, function_tag: str, request: Binding, suggestion: Suggestion)
 
 
 def _default(tag: str, function_tag: str, request: Binding, suggestion: Suggestion, position: int) -> list[str]:
-    index = position + 1  # In the compiler's tables, the result comes first.
+    index = position + 1  # Index 0 is the function's result.
     function_type = f"kilnjit_type_{function_tag}"
     parameters = ["class KjFunction", "class KjStored", suggestion.template_parameters]
     own_arguments = request.name.partition("<")[2].removesuffix(">")
@@ -206,7 +204,7 @@ def default_text(confirmed: Sequence[Confirmed], position: int) -> str:
 
 
 def declared(confirmed: Sequence[Confirmed], count: int) -> Declared:
-    """Return the template parameters and defaults that all confirmed declarations agree on. Later scans must match."""
+    """Return the template parameters and defaults that all confirmed declarations agree on."""
     parameter_lists = [templates.parameters(item.template_parameters) for item in confirmed]
     definitions = [templates.parameters(item.template_parameters) for item in _definitions_if_any(confirmed)]
     # An explicit specialisation has no template parameters of its own.

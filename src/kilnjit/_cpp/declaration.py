@@ -39,8 +39,6 @@ class DeclaredParameter(NamedTuple):
 
 
 class Declaration(NamedTuple):
-    """A function as the source declares it."""
-
     name: str  # The name includes the namespaces.
     scope: tuple[str, ...]
     parameters: tuple[DeclaredParameter, ...]
@@ -76,8 +74,6 @@ class Declaration(NamedTuple):
 
 
 class Head(NamedTuple):
-    """The tokens of a function's head, split into its parts."""
-
     specifiers: list[str]  # All the tokens before the name, including the result type.
     name_parts: list[str]  # For ns::f, these are "ns" and "f".
     parameter_tokens: list[str]  # The tokens between the parentheses.
@@ -165,7 +161,7 @@ def split_head(tokens: list[str]) -> Head | None:
         return None
     if specifiers[0] == "struct" and tokens[-1] != ")":  # As in `struct ALIGN(16) S`.
         return None
-    name_parts = tokens[name_start:opening:2]  # The step skips each "::".
+    name_parts = tokens[name_start:opening:2]  # Every second token is a "::".
     return Head(specifiers, name_parts, tokens[opening + 1 : find_closing(tokens, opening)])
 
 

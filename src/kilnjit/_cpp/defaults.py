@@ -1,8 +1,8 @@
 """Finds the text of default arguments, and decides whether that text can be repeated at the end of the source.
 
-C++ has no way to refer to a default argument, so `confirmation.py` copies the default's text into the glue, which is
-appended to the source. If a later macro or declaration could change the meaning of the text, the default is not used,
-and the caller must pass the argument.
+C++ has no way to refer to a default argument, so `confirmation.py` copies the default's text into the *glue*, the code
+that kilnjit appends to the source. If a later macro or declaration could change the meaning of the text, the default is
+not used, and the caller must pass the argument.
 """
 
 from __future__ import annotations
@@ -37,9 +37,7 @@ _MEMBER = re.compile(r"(?:(?<!\.)\.|(?<!-)->|::)\s*\w+")
 
 
 class Place(NamedTuple):
-    """A declaration, and the text of its file."""
-
-    text: bytes
+    text: bytes  # The content of the file that has the declaration.
     declaration: Declaration
 
 
@@ -75,7 +73,7 @@ def may_change_meaning(default: str, place: Place, texts: Sequence[bytes], macro
     texts = list(dict.fromkeys([place.text, *texts]))
     for name in words:
         with_name = [text for text in texts if name.encode() in text]
-        # If another file has a macro with this name and the name is also declared, we cannot tell which comes first.
+        # If the name is both declared and a macro in another file, the default could mean either, as order is unknown.
         is_other_files_macro = any(directive.text != place.text for directive in macros.directives(name))
         if is_other_files_macro and any(_declarations_of(name, text, with_others=True) for text in with_name):
             return True

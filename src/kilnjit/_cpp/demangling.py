@@ -6,7 +6,7 @@ from kilnjit import _core
 
 # Matches the namespaces and ABI tags that compilers generate.
 _ADDED_BY_COMPILER = r"\(anonymous namespace\)::|_INTERNAL_\w+::|_GLOBAL__N_\w+::|\[abi:\w+\]"
-_STATIC_PREFIX = r"__nv_static_(\d+)_"  # In relocatable device code. Next come an id of that length, and "_".
+_STATIC_PREFIX = r"__nv_static_(\d+)_"  # From relocatable device code. An id of (\d+) characters and a "_" follow.
 
 
 def readable(symbol: str) -> str:

@@ -101,7 +101,7 @@ def _outermost(entry: Entry) -> Layout:
 
 
 def _within_limits(entry: Entry) -> Layout:
-    """Describe a type, omitting its fields if it is too deep or large. Check breadth first, to avoid deep recursion."""
+    """Describe a type, omitting its fields if it is too deep or large. Count breadth first, to avoid deep recursion."""
     level = collections.Counter([_resolved(entry)[0]])
     member_count = 0
     for _ in range(1 + MAX_DEPTH):
@@ -261,7 +261,7 @@ def _first_bit(member: Entry, type: Entry) -> int:
     if isinstance(location, list):  # DWARF 2 stores an opcode and then a LEB128 number.
         operation, *digits = location
         if operation != _DW_OP_PLUS_UCONST:
-            raise _Undescribable("one of its fields has no fixed place")
+            raise _Undescribable("one of its fields has no fixed offset")
         location = sum((digit & 0x7F) << 7 * place for place, digit in enumerate(digits))
     if "DW_AT_bit_offset" not in member.attributes:
         return int(8 * location)
@@ -290,7 +290,7 @@ def _enumerators(entry: Entry, type: Type) -> Iterator[tuple[str, int]]:
 
 
 def _record(form: str, entry: Entry, written: str) -> Record:
-    """Describe a type from `_resolved` in the form that bind.h reports. An unnamed type gets the name `written`."""
+    """Describe a type from `_resolved` as a type_table.Record. An unnamed type gets the name `written`."""
     if entry is None:
         return Record(form, "void", "void", 0, 0)
     name = type_table.clean_name(_qualified_name(entry) or written)

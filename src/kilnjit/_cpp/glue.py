@@ -69,7 +69,7 @@ class GlueSymbols(dict[str, "ElfSymbol"]):
 
 
 def plain_requests(source: Source, kernels: bool, text: bytes | None = None) -> list[Binding]:
-    """Return a request for each function that the source seems to define and that needs no template arguments.
+    """Return a Binding for each function that the source seems to define and that needs no template arguments.
 
     If `text` is given, it is scanned in place of the source's own text.
     """
@@ -89,7 +89,7 @@ def plain_requests(source: Source, kernels: bool, text: bytes | None = None) -> 
 
 
 def asked_request(entry: str, source: Source) -> Binding:
-    """Return the request for a function that the user asked for by name, such as "f<float>(int)"."""
+    """Return the Binding for a function that the user asked for by name, such as "f<float>(int)"."""
     name, arguments, overload = template_args.split_name(entry)
     hint = next((item for item in scan.declarations(source.text) if item.name == name), None)
     if hint:
@@ -126,7 +126,7 @@ def head(source: Source, path: str, requests: Sequence[Binding], kernels: bool) 
 
 
 def bindings(source: Source, requests: Sequence[Binding], recipe: Recipe | None = None) -> str:
-    """Return the lines that follow the unit's includes and bind the requested functions."""
+    """Return the lines that follow those of `head` and bind the requested functions."""
     # The end marker is always valid, so a compile error in it means that the source left something open, like a brace.
     if source.lang == "c":
         end_marker = "static inline __attribute__((unused)) void kilnjit_end(void) {}"
@@ -158,7 +158,7 @@ def bindings(source: Source, requests: Sequence[Binding], recipe: Recipe | None 
 
 
 def question(source: Source, query: Query) -> str:
-    """Return the lines that follow the unit's includes and put the answer to a query into the binary."""
+    """Return the lines that follow those of `head` and put the answer to a query into the binary."""
     macro = "KILNJIT_ASK_LAYOUT" if query.kind == LAYOUT else "KILNJIT_ASK_CONSTANT"
     lines = ["#include <kilnjit/detail/query.h>", f'#line 1 "{BINDING}0"', f"{macro}({query.subject})"]
     return bindings(source, []) + "".join(f"{line}\n" for line in lines)

@@ -72,7 +72,7 @@ def _without_first_bound(type: str) -> str:
 
 
 def measurements(tag: str, declaration: Declaration | None, failed: Collection[str]) -> list[str]:
-    """Return glue that describes each pointee type. Omit the parts that `failed` to compile, as on incomplete types."""
+    """Return glue that describes each pointee type. Omit the `failed` parts: an incomplete type does not compile."""
     lines = []
     parameters = declaration.parameters if declaration else ()
     for index, parameter in enumerate(parameters):

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 # Fake file names for the glue's #line directives. The name in a compiler error shows which part of the glue failed.
 FILE_PREFIX = "kilnjit "
 BINDING = f"{FILE_PREFIX}binding "  # Followed by the index of the function being bound.
-OPTIONAL = f"{FILE_PREFIX}option "  # Followed by a tag. If such a part fails to compile, a retry omits it.
+OPTIONAL = f"{FILE_PREFIX}option "  # Followed by a tag. If such a part fails to compile, it is left out.
 END = "end of source"
 
 _NEEDS_ESCAPE = r'[^ -~]|["\\?]'  # Anything but printable ASCII, and also " \ and the ? of a trigraph.
 
 
 def optional_part(tag: str) -> str:
-    """Return the line that starts a part of the glue that a retry may omit."""
+    """Return the line that starts an optional part of the glue. If the part fails, the build is retried without it."""
     return f'#line 1 "{OPTIONAL}{tag}"'
 
 

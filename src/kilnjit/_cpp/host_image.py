@@ -1,4 +1,8 @@
-"""Lists a compiled host library's variables, constants and functions, and which of them each entry point can reach."""
+"""Lists a compiled host library's variables, constants and functions, and which of them each entry point can reach.
+
+The reference graph comes from relocations. Its node ALWAYS points to whatever any call might use. The *toolchain's*
+code is what the compiler and linker add by themselves, such as start-up code.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from kilnjit._cpp.host_references import ABSOLUTE, ALWAYS, CONSTRUCTORS, DESTRUC
 from kilnjit._model.artifact import EntryPoint, Variable
 from kilnjit._system import elf, graphs
 
-# The kinds of Definition. A "library's variable" comes from a well-known header, such as the C++ library's.
+# The kinds of Definition. A "library's variable" is not the user's, but comes from a header such as libstdc++'s.
 VARIABLE = "variable"
 LIBRARYS_VARIABLE = "library's variable"
 CONSTANT = "constant"
@@ -32,7 +36,7 @@ _GUARD = "_ZGV"  # The prefix of a guard variable, which records that a static v
 
 class Definition(NamedTuple):
     name: str
-    unit: str  # The source file of a static definition. Empty if it is not static, or if the file is unknown.
+    unit: str  # An id of a static definition's source file. Empty if it is not static, or if the file is unknown.
     size: int
     node: Node
     kind: str
@@ -47,7 +51,7 @@ class _File(NamedTuple):
     """The local symbols of one object file."""
 
     name: str
-    unit: str  # Empty unless the file is one of the library's sources.
+    unit: str  # An id of the source file. Empty unless the file is one of the user's sources.
     symbols: list[elf.ElfSymbol]
 
     @property
@@ -61,7 +65,7 @@ class HostImage:
         self._files = list(_files(self.elf.symbols))
         self._links_libraries = any(re.fullmatch(_USERS_LIBRARY, flag) for flag in link_flags)
         self.has_foreign_code = any(file.is_foreign for file in self._files)
-        self.is_shareable = any(file.unit for file in self._files)  # See _toolchains/host/shareable.py.
+        self.is_shareable = any(file.unit for file in self._files)  # Built with _toolchains/host/shareable.py.
         comments = [self.elf.content(section) for section in self.elf.sections if section.name == ".comment"]
         self.is_from_clang = not comments or b"clang" in b"".join(comments)
         reader = host_references.References(self.elf)
@@ -104,8 +108,8 @@ class HostImage:
         defaults = entry.signature.defaults if entry.signature else ()
         names = [entry.symbol, *(default.symbol for default in defaults)]
         reached = self.reached_from([ALWAYS, *(self._offsets[name] for name in names if name in self._offsets)])
-        # If the call uses a variable that a load-time constructor touched, the variable may point to anything that the
-        # constructors use.
+        # A variable that a load-time constructor touched may point to anything that the constructors use. So a call
+        # that reaches such a variable also reaches all of `at_load`.
         is_constructed = any(item.node in reached and item.node in self.at_load for item in self.variables)
         return reached | self.at_load if is_constructed else reached
 
@@ -119,7 +123,9 @@ class HostImage:
 
     def is_toolchains(self, reference: Reference) -> bool:
         """Say whether a reference comes from the start-up or shutdown code that the toolchain adds to a library."""
-        if reference.source == ALWAYS:  # Start-up functions have zero-size symbols, so ALWAYS is their source.
+        # A relocation that lies outside every symbol is attributed to ALWAYS. That includes the relocations of start-up
+        # functions, because their symbols have size 0.
+        if reference.source == ALWAYS:
             return reference.type != ABSOLUTE and bool(self.is_shareable and not self._links_libraries)
         return reference.source in (CONSTRUCTORS, DESTRUCTORS)
 
@@ -130,7 +136,11 @@ class HostImage:
         return self.is_guard(definition) or self.name_of(definition.node).replace("_Z", _GUARD, 1) in self._offsets
 
     def _add_unseen_edges(self) -> None:
-        """Mark all of a static library's functions as reachable, since calls within one file leave no relocations."""
+        """Mark the local functions of linked static libraries as always reachable.
+
+        A call within one section leaves no relocation, so the graph misses it. The user's sources are compiled with
+        -ffunction-sections, which avoids that, but a static library may not be.
+        """
         for file in self._files:
             if file.is_foreign and self._links_libraries and self.is_shareable:
                 functions = [symbol for symbol in file.symbols if symbol.type == elf.FUNCTION and symbol.size]
@@ -205,7 +215,7 @@ def _files(table: Iterable[elf.ElfSymbol]) -> Iterator[_File]:
 
 
 def _kind(symbol: elf.ElfSymbol, reported: Container[str]) -> str:
-    """Return the kind of a symbol's definition. Return "" if another build of the source could not share it."""
+    """Return a symbol's kind, or "" if it must never be redirected to its copy in another build of the same source."""
     if not (symbol.section and symbol.size and symbol.type in (elf.OBJECT, elf.THREAD_LOCAL, elf.FUNCTION)):
         return ""
     guarded = symbol.name.replace(_GUARD, "_Z", 1)

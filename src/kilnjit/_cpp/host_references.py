@@ -29,7 +29,7 @@ _VARIABLE_SECTIONS = (".data", ".bss")
 
 
 class Reference(NamedTuple):
-    source: Node
+    source: Node  # The node that holds the reference.
     offset: int
     type: int
     targets: tuple[Node, ...]  # Several if the target is a bare offset that could belong to adjacent objects.
@@ -80,7 +80,7 @@ class References:
         return (UNNAMED,) if is_unnamed and self._node_at(offsets[0]) is None and not nodes else nodes
 
     def _guessed(self) -> Iterator[Reference]:
-        """Guess the references of a library that has only dynamic relocations, as those in older bundles do.
+        """Guess the references of a library that has only dynamic relocations, such as one from an older bundle file.
 
         The code is not disassembled: every run of four bytes is treated as a possible relative address.
         """

@@ -1,7 +1,7 @@
-"""Finds, without a compiler, the headers in the user's folders that a recipe's sources could include.
+"""Finds, without a compiler, the headers in the user's folders that a build's sources could include.
 
 The scan ignores #if, so it finds more headers than a compile reads. `headers` lists the files to send along with a
-remote build. If that list misses a header, the remote build fails or is rejected, and the recipe is built locally.
+remote build. If that list misses a header, the remote build fails or is rejected, and the build runs locally.
 """
 
 from __future__ import annotations
@@ -35,7 +35,6 @@ def included_names(text: bytes) -> set[tuple[str, bool]]:
 
 
 def content(path: str) -> bytes:
-    """Return a file's bytes, or no bytes if it cannot be read."""
     try:
         with open(path, "rb") as file:
             return file.read()
@@ -102,8 +101,8 @@ def headers(recipe: Recipe, settings: Settings) -> set[str]:
         if not os.path.isfile(real):
             absent.add(path)
             return
-        # Identify a file by its workspace link (the first part of `path`) and its real path. Otherwise a header that
-        # includes "../a/itself.h" would be visited under ever longer names.
+        # Identify a file by its real path and the first part of `path`, a symlink to a user's folder. By `path` alone,
+        # a header that includes "../a/itself.h" would be visited under ever longer names.
         identity = (path.partition("/")[0], os.path.realpath(real))
         if identity not in seen:
             seen.add(identity)

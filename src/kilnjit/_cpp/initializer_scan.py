@@ -77,7 +77,7 @@ def _before(separator: str, text: str) -> str:
     """Return the text before the first separator that is outside all brackets.
 
     Unlike `tokens.split`, this also counts the < and > of operators as brackets. A miscount usually returns too much
-    text, which is safe: at worst the field becomes required.
+    text, which is safe: at worst the caller must supply a field that could have been omitted.
     """
     for match in re.finditer(separator, text):
         before = text[: match.start()]

@@ -84,7 +84,7 @@ def _leaves(field: Layout, path: str, start: int, is_in_union: bool = False) -> 
 
 
 def _own_fields(struct: Layout) -> list[Layout]:
-    """Return the fields that one designated initialiser list can set: not inherited, empty or in a union."""
+    """Return the fields that a designated initialiser list can set. Skip inherited, empty and union fields."""
     shared = struct.union_members()
     return [field for field in struct.members if field.bits and not field.is_inherited and field.name not in shared]
 
@@ -168,13 +168,13 @@ class ProbeResults:
         for seed in range(len(_SEEDS)):
             objects = [initial, *(self._object(tag, f"first{seed}_{count}") for count in _inherited_counts(struct))]
             for before, after in itertools.pairwise(objects):
-                # `after` has one more value, which set the first changed field. Other changed fields depend on it.
+                # `after` was given one more value, which set the first changed field. The others depend on that field.
                 if before and after:
                     dependent.update(_changed(fields, before, after)[1:])
         return dependent
 
     def _object(self, tag: str, name: str) -> bytes | None:
-        """Return a probe object's bytes, or None if not a constant. Unrelocated addresses read as 0, so mark them."""
+        """Return a probe object's bytes, or None if it is not a constant. Pointers read as 0, so make them nonzero."""
         if not self._symbols.is_set(f"kilnjit_is_made_{tag}_{name}"):
             return None
         symbol = self._symbols[f"kilnjit_made_{tag}_{name}"]

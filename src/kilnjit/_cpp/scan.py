@@ -25,7 +25,7 @@ _DECLARED_IN_MACRO = re.compile(r"(?:\b(?!return\b|else\b|do\b)\w+\s|[*&>])[\s*&
 _STATIC_OR_INLINE = r"\b(?:static|inline)\s([^;=(){}\[]*)(.?)"
 # In "auto p = (void*)(&ns::f<float, 4>);", this captures "ns::f<float, 4>".
 _ADDRESS_OF_TEMPLATE = r"[(=,]\s*&\s*((?:::)?\w+(?:::\w+)*\s*<[^;{}]{0,8000}?>)\s*\)*\s*;"
-_MAX_CONDITIONS = 256  # A function under more #if and #elif lines than this gets glue only when it is asked for.
+_MAX_CONDITIONS = 256  # A function under more #if and #elif lines than this gets glue only if the user names it.
 # Placeholders for an #if condition that the glue cannot repeat at the end of the source.
 _GUESSED_TRUE = "#if 1 == 1"
 _GUESSED_FALSE = "#if 1 == 0"
@@ -33,8 +33,6 @@ _ANONYMOUS = ""  # The name of an anonymous namespace in `_Scanner.blocks`.
 
 
 class Outline(NamedTuple):
-    """What the scan found in one file."""
-
     declarations: tuple[Declaration, ...]  # The functions at namespace scope.
     unparsed_names: frozenset[str]  # Names that a macro or a `using` might declare as functions.
     includes_in_scope: bool  # The file has an #include within a namespace.
@@ -193,7 +191,7 @@ class _Scanner:
                 found = self.parse_function(head, token == "{", has_directive, (head_start, match.start()))
                 self.note_unparsed_names(head, found)
                 if found:
-                    # With one head per #if branch, we cannot tell which parameter names are compiled.
+                    # If each #if branch has its own head, the real parameter names are unknown, so drop them.
                     yield _without_parameter_names(found) if has_two_heads else found
                 if token == "{":
                     self.skip_body()

@@ -68,7 +68,7 @@ class Search:
         found = [each for each in found if each.declaration.template == is_variant]
         includes_in_scope = any(scan.outline(text).includes_in_scope for text in (*self._texts[:1], *texts))
         sure = {each for each in found if self._is_sure(each, includes_in_scope)}
-        # Look-up enters an anonymous namespace only if it finds nothing outside.
+        # C++ resolves `::name` to an anonymous namespace only if nothing outside that namespace has the name.
         exact = [each for each in found if each.declaration.name == name and not each.declaration.is_anonymous]
         if sure.intersection(exact):
             found = exact
@@ -78,7 +78,7 @@ class Search:
         if not sure.issuperset(found) and self._may_be_hidden(word, texts):
             found = [each for each in found if each in sure]
         suggestions = [self._suggestion(each, each in sure, is_only_overload=overload is None) for each in found]
-        # If the glue cannot repeat the #if around a prototype, the compiler may have skipped it. Prefer a definition.
+        # If the glue cannot repeat the #if around a prototype, the prototype may be inactive. Prefer a definition.
         pairs = list(zip(found, suggestions, strict=True))
         kept = [item for each, item in pairs if item.is_definition or self._conditions(each) is not None]
         if len(kept) < len(suggestions) and any(item.is_definition for item in kept):

@@ -42,7 +42,7 @@ def split_function(text: str) -> tuple[str, str | None]:
 def hidden_functions(binary: Elf, source: Source, on_device: bool) -> list[Binding]:
     """Return a Binding for each function that the binary defines but the glue (generated wrapper code) has missed."""
     functions = _unbound_kernels(binary) if on_device else _unscanned_host_functions(binary, source)
-    # Skip template instances, since each gets its own binary. Make an exception if this binary has only one kernel.
+    # Skip template instances, since each is built separately on demand. Keep one if it is this binary's only kernel.
     is_only_kernel = on_device and len(kernels(binary)) == 1
     pattern = _QUALIFIED_NAME_OR_VARIANT if is_only_kernel else _QUALIFIED_NAME
     usable = [(name, types) for name, types in functions if re.fullmatch(pattern, name) and name != "main"]
@@ -59,7 +59,7 @@ def _unbound_kernels(binary: Elf) -> list[tuple[str, str | None]]:
 def _unscanned_host_functions(binary: Elf, source: Source) -> list[tuple[str, str | None]]:
     """Return the name and the parameter types of each global host function that the scan did not find."""
     scanned = {item.name for item in scan.declarations(source.text) if item.defined}
-    # For each kernel, nvcc emits a host function of the same name, and a stub whose symbol contains that name.
+    # nvcc emits a host function for each kernel. Recognise and skip it by the stub whose symbol contains its name.
     kernel_stubs = " ".join(symbol.name for symbol in binary.symbols if "__device_stub" in symbol.name)
     functions = []
     for symbol in binary.symbols:
@@ -93,7 +93,7 @@ def entries(binary: Elf, on_device: bool) -> tuple[EntryPoint, ...]:
     confirmed = confirmation.read(by_name)
     found = []
     for tag in by_name.tags("kilnjit_label_"):
-        # Earlier releases also stored parameter names in the labels of Ascend libraries.
+        # `stored_names` are parameter names. Only Ascend libraries built by an older kilnjit have them in the label.
         name, overload, problem, *stored_names = by_name.parsed(f"kilnjit_label_{tag}")
         entry = EntryPoint(name, overload, f"kilnjit_entry_{tag}", None, problem, tag)
         if not entry.problem:

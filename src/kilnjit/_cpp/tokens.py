@@ -134,7 +134,7 @@ def split(text: str, separator: str = ",", counts_angles: bool = True) -> list[s
     start = 0
     while start <= len(tokens):
         end = find_separator(tokens, start, [separator, *closers], counts_angles)
-        if tokens[end : end + 1] != [separator]:  # After a stray closing bracket, the nesting is unknown.
+        if tokens[end : end + 1] != [separator]:  # A stray closing bracket hides the nesting, so stop splitting.
             end = len(tokens)
         items.append("".join(tokens[start:end]).strip())
         start = end + 1

@@ -43,7 +43,7 @@ _LIBRARY_CLASS = (
     r"(cuda::)?std::(?!(array|pair|tuple|complex|atomic|byte|bitset|optional|chrono|integral_constant|barrier|latch"
     r"|counting_semaphore)\b).*|c10::(ArrayRef|basic_string_view|HeaderOnlyArrayRef)<.*|at::TensorAccessor<.*"
 )
-# These can be passed as plain structs. They have copy constructors, but those only copy the bytes.
+# These types can be passed as plain structs, because their copy constructors only copy the bytes.
 _PACKED = ("__half2", "__nv_bfloat162")
 # Dtypes to rename when they are the element type of a pointer or a tensor.
 _AS_ELEMENT = {"other": "struct", "quad": "object", "unsigned_char": "char"}
@@ -117,7 +117,7 @@ def record_count(table: bytes) -> int:
 def _read_record(fields: tuple[int, int, int, int, int, int, bytes, int]) -> Record:
     form, category, const, rank, size, align, raw_name, extent = fields
     text = raw_name.rstrip(b"\0").decode(errors="replace")
-    # C's glue puts "=" before a name. C++ takes the name from __PRETTY_FUNCTION__, which ends in "]".
+    # For C, kilnjit puts "=" before the name. For C++, the name is cut from __PRETTY_FUNCTION__, which ends in "]".
     is_c = text.startswith("=")
     name = clean_name(text[1:] if is_c else text.removesuffix("]"))
     return Record(_FORMS[form], _CATEGORIES[category], name, size, align, bool(const), rank, is_c, extent)
@@ -248,9 +248,9 @@ def problem_with(signature: Signature) -> str:
         if too_large:
             advice = f"A struct may have at most {MAX_STRUCT_BYTES:,} bytes and an alignment of {MAX_ALIGN}."
         elif type.text.endswith("&"):
-            advice = "Take it by value or through a pointer."
+            advice = "Make the function take it by value or through a pointer."
         else:
-            advice = "Take a class that owns something by reference or through a pointer."
+            advice = "If this class owns resources, make the function take it by reference or through a pointer."
         name_or_position = signature.names[index - 1] or index
         return f"parameter {name_or_position!r} has the type {type.text}. {advice}"
     return ""

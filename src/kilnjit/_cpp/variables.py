@@ -20,7 +20,7 @@ _FEW_WORDS = 32  # Up to this many words, a separate search for each is faster t
 _MAX_DECLARATION_BYTES = 200  # How far before a variable's name to look for its specifiers.
 # Matches .data, .bss, their thread-local forms and the device's variables, but not .data.rel.ro.
 _WRITABLE_SECTION = re.compile(r"\.[tl]?(data|bss)(?!\.rel\.ro)|\.nv\.(global|constant3)")
-# Matches the symbols that the glue, the compiler and the linker generate.
+# Matches the symbols that kilnjit, the compiler and the linker generate.
 _GENERATED = re.compile(
     r"kilnjit_|\$(?!_\d)|DW\.ref|completed\.\d|_GLOBAL_|_TMC|_DYNAMIC$|_edata$|_end$|.*::__(f|ref)$|fatbinData"
     r"|libcudart_|cudart(::|Error)|(set|cpy)_kernel\d\d$"
@@ -78,7 +78,7 @@ def is_generated(name: str) -> bool:
 
 
 def may_be_users(variable: str, on_device: bool) -> bool:
-    # On the device, a class's static members can only be constants.
+    # On the device, a class's static members can only be constants, so they do not count as variables.
     if on_device and (_OF_A_DEVICE_LIBRARY.match(variable) or re.search(_MEMBER_OF_TEMPLATE, variable)):
         return False
     return not (is_generated(variable) or _OF_A_LIBRARY.match(variable))

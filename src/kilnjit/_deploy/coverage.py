@@ -1,4 +1,4 @@
-"""Says which devices a bundle has code for, so that a gap is found before deployment."""
+"""Says which devices a bundle (an archive of prebuilt binaries) has code for, to find gaps before deployment."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from kilnjit._model.formats.bundle import BundleEntry
 
 
 def gaps(bundle: Bundle, arches: Sequence[str] = ()) -> dict[str, list[str]]:
-    """Map each device to the labels of the bundled recipes that cannot run on that device.
+    """Map each device to the labels of the bundled builds that have no binary for that device.
 
     Without `arches`, the common devices of each back end in the bundle are checked.
     """

@@ -44,13 +44,13 @@ def prebuild(
     `precompile`. Processes that call this at the same time share the work.
     """
     start = time.monotonic()
-    # A prebuild must be free to compile, so ignore the compile policy and bundles. Do not record its builds either.
+    # A prebuild must be free to compile, so ignore settings that forbid or bypass that. Do not record its builds.
     settings = read_settings().without("KILNJIT_COMPILE", "KILNJIT_BUNDLE", "KILNJIT_RECORD")
     records = [record] if isinstance(record, str | os.PathLike) else record
     paths = [absolute_path("a record", path) for path in records]
     output = None if bundle is None else absolute_path("the bundle", bundle)
     if output and (os.path.isdir(output) or os.path.realpath(output) in map(os.path.realpath, paths)):
-        raise ArgumentError(f"the bundle cannot be written to {output}, which is a folder or the record.")
+        raise ArgumentError(f"the bundle cannot be written to {output}, which is a folder or an input record file.")
     arches = [str(arch)] if isinstance(arch, str | int) else [str(name) for name in arch]
 
     recipes, tuned, work = _read_records(paths, arches, settings)
@@ -63,7 +63,7 @@ def prebuild(
     outcomes = scheduler.run(work, jobs, executor)
     if output:
         bundle_writer.write(output, recipes, tuned, settings)
-    # If one compile built several variants, their jobs then saw cache hits. Count those variants as built.
+    # If one compile built several template instances, their own jobs then saw cache hits. Count those as built.
     built = sum(built_in_batch or not was_cached for was_cached, built_in_batch in outcomes)
     return Prebuilt(built=built, cached=len(outcomes) - built, choices=len(tuned), seconds=time.monotonic() - start)
 
@@ -71,7 +71,7 @@ def prebuild(
 def _read_records(
     paths: Sequence[str], arches: Sequence[str], settings: Settings
 ) -> tuple[list[Recipe], list[Choice], list[scheduler.Job]]:
-    """Return the distinct recipes, the tuning choices, and a failing job for each recipe that cannot be restored.
+    """Return the distinct recipes (builds), the tuning choices, and a failing job for each unusable recorded build.
 
     The errors are wrapped as jobs so that the other recipes are still built, and all failures are reported together.
     """
@@ -96,12 +96,12 @@ def _raise(error: Error) -> None:
 
 
 def _obtain(recipe: Recipe, settings: Settings) -> bool:
-    """Obtain the recipe's artifact, and say whether it was in the cache already."""
+    """Build the recipe unless it is cached. Return whether it was cached."""
     return obtain_unconditionally(recipe, settings).cached
 
 
 def _for_each_target(recipe: Recipe, arches: Sequence[str]) -> list[Recipe]:
-    """Return a copy of the recipe for each of `arches` that suits its back end. If none does, return the original."""
+    """Return a copy of the recipe for each of `arches` that suits its back end. If none does, return the recipe."""
     copies = []
     for arch in arches:
         backend, target = _toolchains.parse_target(arch, "arch")

@@ -1,6 +1,6 @@
 """Reads a *record*, the log of builds that KILNJIT_RECORD writes, and turns it back into recipes for this machine.
 
-A record has one line of JSON for each recipe and each tuning choice that a run used. It holds no array data.
+A record has one line of JSON for each recipe (a build's inputs) and tuning choice that a run used, but no array data.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def read(path: str) -> tuple[list[RecordedBuild], list[Choice]]:
             data = json.loads(line)
         except (ValueError, RecursionError):
             if LINE_START.encode().startswith(line[: len(LINE_START)]):
-                log.say(f"{path}:{number} is cut short, as by a kill, and is passed over.")
+                log.say(f"{path}:{number} is cut short, perhaps because its writer was killed. Skipping the line.")
                 continue
             data = None
         try:
@@ -82,7 +82,7 @@ def _lines(path: str) -> Iterator[tuple[int, bytes]]:
         if os.path.getsize(path) > MAX_BYTES:
             raise LoadError(f"the record {path} is past the limit of {MAX_BYTES >> 30} GiB.")
         with open(path, "rb") as file:
-            # `json.loads` decodes each line by itself, so any of them may have a byte order mark or be damaged.
+            # Keep bytes: `json.loads` then decodes each line alone, so a byte order mark or damage affects no other.
             for number, line in enumerate(map(bytes.strip, file.read().splitlines()), 1):
                 if line:
                     yield number, line
@@ -94,7 +94,7 @@ def _parse_line(data: object) -> RecordedBuild | Choice:
     if not isinstance(data, dict) or "format" not in data:
         raise ValueError("this is no line of a record")
     if data["format"] != FORMAT:
-        raise ValueError(f"it has record format {data['format']!r}, but this kilnjit reads {FORMAT}. Upgrade it")
+        raise ValueError(f"it has record format {data['format']!r}, but this kilnjit reads {FORMAT}. Upgrade kilnjit")
     if "choice" in data:
         return choice_format.from_json(data["choice"])
     build = validation.load(RecordedBuild, data.get("item"))
@@ -134,7 +134,8 @@ def _find_roots(build: RecordedBuild, record_folder: str) -> list[str]:
     unmoved = [_find_folder(place, place.path) for place in build.places]
     in_working_folder = [_find_folder(place, place.from_work) for place in build.places]
 
-    # The project has moved if the first two locations differ or, if it has no source files, if a folder is missing.
+    # The project has moved if the first two locations differ. If it has no source files to go by, it has moved if a
+    # recorded folder is missing.
     has_moved = with_record[0] != unmoved[0] if source_files else not all(map(os.path.isdir, unmoved))
     candidates = [unmoved, in_working_folder]
     if has_moved:

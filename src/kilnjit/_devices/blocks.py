@@ -50,7 +50,7 @@ class Block:
         """Temporarily map memory over the near end of one guard, so that accesses just outside the block do not fault.
 
         `far_bytes` covers that many more bytes of the guard, by repeatedly mapping one chunk that all blocks share.
-        Return the newly mapped range next to the block. With `far_bytes`, also return one range of the shared chunk.
+        Return the newly mapped range next to the block. With `far_bytes`, also return one mapping of the shared chunk.
         """
         return []
 

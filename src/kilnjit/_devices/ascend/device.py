@@ -1,4 +1,4 @@
-"""The Device for an NPU."""
+"""Implements the Device interface for an Ascend NPU."""
 
 from __future__ import annotations
 

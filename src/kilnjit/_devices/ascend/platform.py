@@ -1,4 +1,4 @@
-"""The Platform for Ascend's NPUs, whose kernels are launched by the user's host functions."""
+"""Implements the Platform interface for Ascend's NPUs, whose kernels are launched by the user's host functions."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ def acl() -> Acl:
 
 
 def preload() -> None:
-    """Load libruntime, if installed. Kernel libraries depend on libruntime, but have no run path that finds it."""
+    """Load libruntime first, if installed. Kernel libraries depend on it, but have no RPATH that would find it."""
     with contextlib.suppress(LoadError):
         _open("libruntime.so")
 

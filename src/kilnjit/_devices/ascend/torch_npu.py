@@ -21,7 +21,7 @@ def module() -> Any:
 def on_device(device: int) -> Iterator[int]:
     """Make the device current, and yield its current stream. A `device` of -1 means the current device.
 
-    The call core wraps each call in this context manager.
+    kilnjit's C++ extension wraps each call of an Ascend function in this context manager.
     """
     npu = module()
     if not npu:
@@ -30,7 +30,7 @@ def on_device(device: int) -> Iterator[int]:
     previous = npu.current_device()
     npu.set_device(previous if device < 0 else device)  # A new thread has no context until this is called.
     try:
-        # torch_npu queues its launches on a host thread. Reading `npu_stream` flushes them, so they precede our launch.
+        # torch_npu queues its launches on a host thread. Reading `npu_stream` flushes the queue before our launch.
         yield npu.current_stream().npu_stream
     finally:
         if device not in (-1, previous):
@@ -44,6 +44,6 @@ def check_format(tensor: Any) -> None:
     number = int(sys.modules["torch_npu"].get_npu_format(tensor))
     if number not in _PLAIN_FORMATS:
         raise TypeError(
-            f"it is in torch_npu's private format {_FORMAT_NAMES.get(number, number)}, and would be read as rows. "
+            f"it is in torch_npu's private format {_FORMAT_NAMES.get(number, number)}, but would be read as row-major. "
             "Pass torch_npu.npu_format_cast(x, 2), or kj.pointer(x.data_ptr()) if the kernel is written for that format"
         )

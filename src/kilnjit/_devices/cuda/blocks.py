@@ -1,4 +1,4 @@
-"""Guarded blocks of a GPU's memory, made with the driver's virtual memory functions."""
+"""Allocates blocks of GPU memory with unmapped address ranges (guards) on both sides, so stray accesses fault."""
 
 from __future__ import annotations
 

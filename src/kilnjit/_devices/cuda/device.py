@@ -1,4 +1,4 @@
-"""The Device for a GPU."""
+"""Implements the Device interface for an NVIDIA GPU."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ class Gpu(Device):
                 driver.call("cuMemAllocManaged", byref(address), byte_count, MEM_ATTACH_GLOBAL)
             else:
                 driver.call("cuMemAlloc_v2", byref(address), byte_count)
-        except LaunchError as error:  # A LaunchError would be reported as a failure of the user's call.
+        except LaunchError as error:  # Change the type, since a LaunchError would be blamed on the user's call.
             raise CaptureError(f"{size:,} bytes cannot be allocated on cuda:{self.index}: {error}") from None
         self._allocations.append((memory, address.value))
         return address.value

@@ -17,7 +17,7 @@ _unused: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
 
 
 class DeviceCopy:
-    """A copy of a struct in device memory. The call core keeps this object alive until the kernel has finished."""
+    """A copy of a struct in device memory. kilnjit's C++ launcher keeps this alive until the kernel has finished."""
 
     def __init__(self, data: bytes, device: int) -> None:
         self.address = 0
@@ -42,7 +42,7 @@ class DeviceCopy:
 
 
 def copy_variable(source: int, destinations: Collection[int], size: int, device: int, context: int) -> None:
-    # This runs at a kernel's first launch, which may be during graph capture. Synchronizing would break the capture.
+    # This runs at a kernel's first launch, perhaps during graph capture. A sync would break the capture, so skip it.
     if not driver.is_capturing(_core.current_stream(device)):
         driver.call("cuCtxSynchronize")
     with driver.allowed_during_capture():

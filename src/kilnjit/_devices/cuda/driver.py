@@ -1,7 +1,7 @@
 """Makes the infrequent CUDA driver calls: opening the driver, querying devices, loading modules, explaining errors.
 
-Kernel launches are in the C++ call core instead. CUDA is initialised only when a device is needed, so a process can
-compile for an explicit arch and then fork safely.
+Kernel launches are in kilnjit's C++ extension instead. CUDA is initialised only when a device is needed, so a process
+can compile for an explicit arch and then fork safely.
 """
 
 import contextlib
@@ -47,14 +47,14 @@ _LIBRARY_NAME = "libcuda.so.1"
 
 
 def unavailable(missing: str | None, init_status: int) -> LoadError:
-    """Return the error for an unusable driver. `missing` is an absent library or function, or None if cuInit failed."""
+    """Return the error for an unusable driver. `missing` names what is absent, or is None if cuInit failed."""
     if missing == _LIBRARY_NAME:
         return LoadError(f"there is no NVIDIA driver here: {_LIBRARY_NAME} cannot be loaded.")
     if missing:
         return LoadError(f"the CUDA driver has no {missing}. kilnjit needs a driver for CUDA 12.0 or later.")
     message = f"no CUDA device can be used: {status_text(init_status)}."
     if init_status == _ERROR_NOT_INITIALIZED:
-        message += " A process that has used CUDA cannot fork and use it again."
+        message += " If a process has used CUDA, its forked children cannot use CUDA."
     return LoadError(message)
 
 
@@ -80,7 +80,6 @@ def failure(status: int, action: str, error_type: type[Error] = LaunchError) -> 
 
 
 def call(name: str, *arguments: object) -> None:
-    """Call a driver function, and raise LaunchError if it fails."""
     if status := getattr(_initialized_library(), name)(*arguments):
         raise failure(status, name)
 
@@ -93,7 +92,7 @@ def with_exceeded_limit(error: Error, function: int, device: int, block: tuple[i
         registers = _function_attribute(function, NUM_REGS)
         max_smem = max_shared_bytes(device) - static_smem
         if smem > max_smem:
-            return LaunchError(f"{error} This device leaves this kernel at most {max_smem} bytes for smem=.")
+            return LaunchError(f"{error} On this device, this kernel can have at most {max_smem} bytes for smem=.")
         threads_x, threads_y, threads_z = block
         if threads_x * threads_y * threads_z > max_threads:
             limit = f"Its launch bounds and its {registers} registers allow at most {max_threads} threads a block."

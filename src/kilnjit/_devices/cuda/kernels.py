@@ -35,7 +35,7 @@ class CudaKernels:
             return function, shape
         from kilnjit._devices.cuda import clusters
 
-        # Only the binary says whether the grid counts blocks or clusters.
+        # The driver does not report whether this kernel's grid counts blocks or clusters, so read that from the cubin.
         declared = clusters.required(self._image, symbol, driver.capability(device))
         cluster = clusters.Cluster(shape, declared.grid_counts_clusters)
         if not cluster.is_portable:
