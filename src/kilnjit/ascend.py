@@ -115,7 +115,7 @@ def _program(path: StrPath, verbose: bool = False, **options: Any) -> Program:
 
 
 def _entry_in(library: bytes, path: str) -> tuple[EntryPoint | None, bool]:
-    """Return (entry point, whether built for the simulator). The entry point is None unless kilnjit built it."""
+    """Return (entry point, is for the simulator). The entry point is None unless kilnjit built the library."""
     elf = read_elf(library)
     if elf is None:
         raise LoadError(f"{path} is not a whole shared library.")
@@ -296,13 +296,13 @@ class _PtoFunction:
         keyword = names[length_at] or _LENGTH_KEYWORD
         lengths = {at: math.prod(tensor.shape) for at, tensor in tensors.items()}
         if not lengths:
-            raise self._error(f"needs {keyword}=, since it got no tensor to count.")
+            raise self._error(f"needs {keyword}=, since no tensor was passed to take the length from.")
         length: int = next(iter(lengths.values()))
         for at, own_length in lengths.items():
             if own_length < length:
                 raise self._error(
                     f"argument {names[at] or at + 1!r} has {own_length} elements, but {keyword} would be {length}, as "
-                    f"in the first tensor. If the kernel means the sizes to differ, give {keyword}= yourself."
+                    f"in the first tensor. If the sizes are meant to differ, pass {keyword}= yourself."
                 )
         return length
 

@@ -43,7 +43,7 @@ class ArgumentError(Error, TypeError):
     """An argument or option was refused. No native code has run."""
 
     _about_value = ""  # The part of the message that follows the name of the argument.
-    _names_operator = False  # True if the message starts with the declaration of an operator.
+    _names_operator = False  # True if the message starts with the signature of a `kilnjit.op`.
 
 
 class AmbiguousNameError(ArgumentError):
@@ -82,7 +82,7 @@ class SourceChangedError(LoadError):
     def __str__(self) -> str:
         return (
             f"{self.path} has changed since this library read it. "
-            "Call kilnjit.load again to use the new version: one library never mixes two."
+            "Call kilnjit.load again to use the new version: one library never mixes two versions of a file."
         )
 
 
@@ -103,7 +103,7 @@ class NotPrebuiltError(Error):
 
 
 class CaptureError(Error):
-    """A capture could not be written or read."""
+    """A capture (a call saved to disk for replay) could not be written or read."""
 
 
 def suggestion(name: object, known: Iterable[str | None]) -> str:

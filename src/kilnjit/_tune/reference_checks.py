@@ -1,7 +1,7 @@
 """Checks that the reference, which tuning compares all other candidates with, is itself reliable on a call.
 
-These checks raise LaunchError if the reference is faulty. They raise CaptureError if the sandbox cannot tell, in which
-case the call runs untuned, using the reference.
+Candidates run in a separate process, the sandbox. These checks raise LaunchError if the reference is faulty. They raise
+CaptureError if the sandbox may be to blame or the result is unclear. The call then runs the reference, untuned.
 """
 
 from __future__ import annotations
@@ -27,10 +27,10 @@ class ReferenceChecks:
     def report_failure(self, reference: Candidate, result: RunResult, is_timed: bool) -> None:
         """Handle a failed run of the reference. No other candidate takes over, since the call itself may be wrong."""
         if not self._call.has_data:
-            raise CaptureError(f"{reference.label} does not work on random inputs. Call it once outside jit")
+            raise CaptureError(f"{reference.label} does not work on random inputs. Call it once outside jax.jit")
         if self._measurement.survey.may_lack_state and reference not in self._call.refusals:
-            raise CaptureError(f"{reference.label} does not work in another process, which may lack some of its state")
-        # Usually just return after an exception or a failing status: the reference will raise in the real call too.
+            raise CaptureError(f"{reference.label} fails in the tuning process, which may lack this process's state")
+        # FAILURE means an exception or an error status. The real call will raise that too, so usually just return.
         if result.verdict != Verdict.FAILURE or (is_timed and self._rules.is_plain_call):
             raise self._error(reference, f"fails on this call: {result.detail or result.problem}")
 
@@ -39,14 +39,14 @@ class ReferenceChecks:
         if again.verdict == Verdict.AGREES:
             return
         measurement = self._measurement
-        problem = f"{again.problem}. If that is meant, declare the array in zeroed= or scratch="
+        problem = f"{again.problem}. If that is intended, declare the array in zeroed= or scratch="
         if again.verdict != Verdict.UNWRITTEN:
             data = measurement.own_data(reference)
             if not all(measurement.is_steady(self._call, reference, data, has_one_poison=True) for _ in range(2)):
                 raise CaptureError(f"{reference.label} gives other outputs in each run")
-            problem = "it reads outside an array, or reads an output first. If it adds to one, declare that in zeroed="
+            problem = "it reads outside an array, or reads an unwritten output. List accumulated outputs in zeroed="
         if measurement.survey.has_addresses:
-            raise CaptureError("it has addresses, whose memory may not all have reached another process")
+            raise CaptureError("the call's data may hold pointers to memory that the tuning process lacks")
         raise self._error(reference, f"is faulty: {problem}")
 
     def count_votes(self, reference: Candidate, results: Mapping[Candidate, RunResult], data: InputData) -> None:
@@ -59,8 +59,8 @@ class ReferenceChecks:
             if ally := self._first_agreeing(candidate, dissenters, data):
                 problem = f"{ally.label} and {candidate.label} agree against it: {results[candidate].detail}"
                 if data.style != Style.REAL:
-                    problem += ". The inputs were random, so name any that must not be in as_given="
-                advice = "Put a right candidate first, or give reference= (--trust-first)"
+                    problem += ". The inputs were random. List in as_given= any input that must keep its real values"
+                advice = "Put a correct candidate first, or pass reference= (on the command line, --trust-first)"
                 raise self._error(reference, f"is faulty: {problem}. {advice}")
             dissenters.append(candidate)
 

@@ -35,7 +35,7 @@ class CandidateOutcome(NamedTuple):
     detail: str = ""  # May contain array values, so it is never stored.
 
     def joined(self, stored: CandidateOutcome) -> CandidateOutcome:
-        """Merge in another process's outcome. If that process dropped the candidate, stop trusting it here too."""
+        """Merge in another process's outcome. If that process dropped the candidate, drop the candidate here too."""
         if stored.seconds is None and stored.problem and self.right_for:
             return stored
         return self._replace(right_for=self.right_for | stored.right_for, wrong_for=self.wrong_for | stored.wrong_for)
@@ -51,7 +51,7 @@ def outcomes_in(choice: Choice) -> dict[str, CandidateOutcome]:
 
 
 def recipe_of(function: Function | Kernel, device: int | None) -> Recipe:
-    """Return the recipe of a function's source, without building it."""
+    """Return the recipe (the inputs of a build) for a function's source file, without building anything."""
     program, on_device = function._program, function._on_device
     name = template_args.split_name(function._name)[0] if function._name else ""
     source = program.candidate_sources(name, on_device)[0]
@@ -74,10 +74,10 @@ class ChoiceStore:
         first = self._programs[0]
         self.settings = first.options.under(settings.read()).applied_to(settings.read())
         self._base_folder = first.sources.base_folder
-        self.failed_builds: list[tuple[Recipe, Artifact]] = []  # A header edit may fix these, so track their headers.
+        self.failed_builds: list[tuple[Recipe, Artifact]] = []  # Tracked because a header edit may fix these builds.
 
     def claim(self, choice: Choice) -> contextlib.AbstractContextManager[object]:
-        """Lock a choice's key, so that one process measures. Others with the same device model reuse its result."""
+        """Lock a choice's key, so that only one process measures. Others on the same device model reuse the result."""
         cache = cache_store.Store(self.settings)
         return cache.claim(f"tuning-{digest_of(choice.key)}", f"the tuning of {choice.label}")
 

@@ -8,10 +8,10 @@ from typing import Any
 
 _MAX_CANDIDATES_IN_ERROR = 10
 
-# `bind()` and JAX programs reuse a candidate on new data, so they raise this if it was checked only on trivial data.
+# Raised by `bind()` and under JAX, which reuse a candidate on new data, if only trivial data has been checked.
 NEEDS_REAL_DATA = (
-    "no candidate is known to be right for other elements than this call's, whose inputs are constant or whose"
-    " outputs are all 0 or NaN. First make a call with real data."
+    "this call's inputs are constant or its outputs are all 0 or NaN, so no candidate is known to be right for"
+    " other data. First make a call with real data."
 )
 
 
@@ -47,7 +47,7 @@ class Tunings(list[Tuning]):
 
 
 def reason(error: Exception) -> str:
-    """Return an error's message without the signature that it starts with."""
+    """Return an error's message without the function signature that precedes it."""
     return str(error).splitlines()[-1].strip()
 
 

@@ -27,7 +27,7 @@ _MAX_EXACT = 64  # The C++ core takes `are_exact` as a 64-bit mask.
 
 
 class Tuned(_core.ByKind):
-    """The fastest correct candidate. It remembers its launch shape, so pass only the function's arguments.
+    """Calls the fastest correct candidate with its own grid and block sizes, so pass only the function's arguments.
 
     Similar calls form a *kind*. A call of a new kind (other sizes, say) runs a candidate verified for that kind.
     `trials` lists every candidate from fastest to slowest, with the dropped candidates last.
@@ -97,7 +97,7 @@ class Tuned(_core.ByKind):
         if decision.revokes_others:
             self._by_kind.clear()
         if own_launch and decision.candidate is not self._winner:
-            problem = f"is not known to be right for this kind of call, and {own_launch[0]}= may fit no other candidate"
+            problem = f"is not known to be right for these arguments, and {own_launch[0]}= may fit no other candidate"
             raise ArgumentError(f"{self!r}\n  {problem}. Tune this call too, or call .function with .launch.")
         return decision
 
@@ -126,7 +126,7 @@ def tune(
     again: bool = False,
     **launch: Any,
 ) -> Tuned:
-    """Time each candidate on these arguments, or on a capture's arguments, and return the fastest correct candidate.
+    """Time each candidate on these arguments, or on a call saved in `capture`, and return the fastest correct one.
 
     A candidate is a dict of `template` arguments, launch keywords, and options such as `defines`. `reference` defines
     the correct outputs: either a candidate, or a Python function that takes the arguments and writes or returns the
@@ -135,7 +135,7 @@ def tune(
     check_numbers(rtol=rtol, atol=atol, repeat=repeat, timeout=timeout, device=device)
     _check_arguments(function, candidates, reference, launch)
     if capture is not None and (args or callable(reference)):
-        raise ArgumentError("a capture takes the place of the arguments, and its reference must be a candidate.")
+        raise ArgumentError("with capture=, pass no arguments, and reference= must be a candidate, not a function.")
     folder = None if capture is None else absolute_path("capture", capture)
     manifest = capture_folder.read(folder) if folder else None
     if manifest and manifest.launch:
@@ -164,7 +164,7 @@ def tune(
         are_exact = [kinds.is_exact(argument.type) for argument in manifest.arguments]
     else:
         place = plain_call.device_of(args, function)
-        # Without parameter types, an integer may be an enum rather than a size, so give each value its own call kind.
+        # `are_exact` marks arguments whose every value is a new kind, like enums. If types are unknown, mark them all.
         are_exact = [kinds.is_exact(item.type) for item in declared] if declared else [True] * _MAX_EXACT
         facts, call = plain_call.facts_of_arguments(args), PlainCall(configured, args, are_exact, place)
 

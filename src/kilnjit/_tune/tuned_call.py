@@ -1,4 +1,7 @@
-"""Wraps an operator's call for the tuner, and uses the declared shapes to derive synthetic calls of other sizes."""
+"""Wraps a `kilnjit.op` call for the tuner, and derives synthetic calls of other sizes from the op's declared shapes.
+
+A *kind* is a group of similar calls. A *family* holds an op's rules for one device and one set of input dtypes.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +47,7 @@ class FamilySetup(NamedTuple):
 class _Change(NamedTuple):
     """How a synthetic call differs from the real call."""
 
-    sizes: Mapping[int, int] = {}  # New sizes, keyed by a named dimension's slot, or by ~axis for an axis of `...`.
+    sizes: Mapping[int, int] = {}  # New sizes. The key is an index in `Scope.slots`, or ~axis for a batch axis.
     remainders: Mapping[int, int] = {}  # New addresses modulo ALIGNMENT, keyed by the array's position.
     passed: Mapping[int, Any] = {}  # New values, keyed by position among the arguments that follow the inputs.
 
@@ -77,8 +80,8 @@ class OperatorCall(TunableCall):
         values = [*seen, *self._passed]
         are_exact = [False] * len(seen) + list(family.rules.are_exact)
         self.kind = (_core.kind_of(values, are_exact, True), setup.hardware)
-        # `kind` groups similar calls, in part by whether 3, 5 and 7 divide their sizes. `wide_kind` drops that
-        # distinction, but only for named dimensions, since synthetic calls vary no other size.
+        # `kind` depends in part on whether 3, 5 and 7 divide the sizes. `wide_kind` ignores that for the dimensions
+        # that the op's shapes name. It cannot for other dimensions, since synthetic calls never vary those.
         unnamed = [array if rule.has_any_shape else None for array, rule in zip(seen, family.rules.arrays, strict=True)]
         odd_factors = _core.kind_of([*unnamed, *self._passed], are_exact, True)
         self.wide_kind = (_core.kind_of(values, are_exact, False), odd_factors, setup.hardware)

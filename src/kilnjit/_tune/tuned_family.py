@@ -2,8 +2,8 @@
 
 A *family* holds an operator's rules for one device and one set of input dtypes. Each candidate has its own family.
 
-The C++ core caches one variant for each value of `rules.key`. A TunedFamily puts everything that affects the choice in
-that key: the operator's `key=`, the conditions that rule out candidates, and each candidate's template arguments. The
+The C++ core caches one *variant* (a compiled function) per value of `rules.key`. Here that key holds all that affects
+the choice: the operator's `key=`, the conditions that rule out candidates, and each candidate's template arguments. The
 core adds the call's *kind*, an id shared by similar calls. So a tuned call costs one look-up, like an untuned call.
 """
 
@@ -88,7 +88,7 @@ class TunedFamily(BaseFamily):
             key |= {item.node: _as_truth(item) for item in own if item.depends_on_call}
             key |= {guarded.node: guarded for guarded in (_only_if(own, item) for item in rules.key)}
         if len(key) > MAX_VALUES:
-            raise ArgumentError(f"its candidates have over {MAX_VALUES} conditions and arguments that a call decides.")
+            raise ArgumentError(f"its candidates have over {MAX_VALUES} conditions and arguments that vary per call.")
         self.rules = first.rules._replace(
             conditions=tuple(shared),
             key=tuple(key.values()),
@@ -181,7 +181,7 @@ class TunedFamily(BaseFamily):
         return self.tunable.prefix(self._setup.device.index_to_build_for) + digest_of(self._dtypes)[:16]
 
     def _key_for(self, sizes: tuple[int, ...]) -> str:
-        """Return a choice's cache key. It joins digests of the declaration, of the dtypes, and of (device, sizes)."""
+        """Return a choice's cache key. It joins digests of the operator, of the dtypes, and of (device, sizes)."""
         return self._key_prefix + digest_of([self._device_name, sizes])[:16]
 
     def _new_tuner(self, sizes: tuple[int, ...], choice: Choice | None) -> Tuner:
@@ -203,11 +203,11 @@ class TunedFamily(BaseFamily):
         first, family = self._first, self._families[candidate]
         pair = f"the candidates {next(iter(self._families)).label} and {candidate.label}"
         if family.roles.passed != self.roles.passed:
-            raise ArgumentError(f"{pair} leave different parameters to the caller. Give both the same names.")
+            raise ArgumentError(f"{pair} leave different parameters to the caller. Set the same keys in both.")
         if family.roles.slots != self.roles.slots:
-            raise ArgumentError(f"{pair} use different integers of the call. Name each of those in key=.")
+            raise ArgumentError(f"{pair} depend on different integer arguments. List all those arguments in key=.")
         if family.rules.arrays != first.rules.arrays:
-            raise ArgumentError(f"{pair} give its arrays different shapes or strides. Only those of scratch= may vary.")
+            raise ArgumentError(f"{pair} give an array different shapes or strides. Only scratch= arrays may vary.")
         if _key_expressions(family, self._dtypes) != self._sizes:
             raise ArgumentError("key= cannot use a name that is being tuned.")
 
@@ -234,7 +234,7 @@ def _as_truth(condition: Expression) -> Expression:
 
 
 def _only_if(conditions: Sequence[Expression], expression: Expression) -> Expression:
-    """Wrap an expression so that it is 0 when any condition fails. Unguarded, the expression might divide by zero."""
+    """Wrap an expression so that it yields 0 when any condition fails, since evaluating it then might divide by 0."""
     node = expression.node
     if any(item.operation not in ("named", "slot") for item in node.walk()):
         for condition in reversed(conditions):

@@ -80,7 +80,7 @@ class OpCandidates:
         return ChoiceStore(operator._callee.program for operator in self._operators.values())
 
     def _key_prefix(self, device: int | None) -> str:
-        """Return a digest of the code and the declaration, for cache keys. `where=` is omitted: it only filters."""
+        """Digest the code and the op's definition, for cache keys. Omit `where=`, which only rules out candidates."""
         callee, declared, timeout = self._untuned
         shapes = [(array.name, array.has_batch, array.is_const) for array in declared.arrays_and_scratch]
         texts = [item.text for item in declared._replace(conditions=()).expressions()]
@@ -98,7 +98,7 @@ class OpCandidates:
         return digest_of([code, declaration, declared.key is None, self._rules.rtol, self._rules.atol, timeout])
 
     def bind_each(self, bind: Callable[[BaseOp], _core.Step]) -> dict[str, _core.Step | None]:
-        """Map each candidate's label to its bound call, or to None if it fails to compile. Omit those that refuse."""
+        """Map each candidate's label to its bound call (None if compiling fails). Omit any that rejects the call."""
         steps: dict[str, _core.Step | None] = {}
         errors = []
         for candidate, operator in self._operators.items():
@@ -157,7 +157,7 @@ def _candidate(values: object, by_name: dict[str, Candidate], declared: Spec) ->
         raise ArgumentError(f"tune= needs {_EXAMPLES}, but one candidate is {values!r}.")
     for node in (node for expression in declared.key or () for node in expression.node.walk()):
         if node.operation == "name" and node.name in values:
-            raise ArgumentError(f"key= cannot use {node.name}, which is being tuned. Give sizes of the call.")
+            raise ArgumentError(f"key= cannot use {node.name}, which is being tuned. Use the arguments' sizes.")
     text = _text_of(values)
     candidate = by_name.setdefault(text, Candidate(text, text, dict(values)))
     try:
@@ -165,7 +165,7 @@ def _candidate(values: object, by_name: dict[str, Candidate], declared: Spec) ->
     except (ValueError, RuntimeError):  # == on two arrays has no single truth value.
         is_same = False
     if not is_same:
-        raise ArgumentError(f"tune= has two different candidates that both read {text}. Tune an index instead.")
+        raise ArgumentError(f"tune= has two different candidates that both print as {text}. Tune an index instead.")
     return candidate
 
 

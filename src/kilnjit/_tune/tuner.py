@@ -28,14 +28,14 @@ class Decision(NamedTuple):
     candidate: Candidate
     is_final: bool  # The decision can be cached for all later calls of this kind.
     revokes_others: bool  # A candidate was dropped, so the cached decisions for other kinds are invalid.
-    is_only_for_this_call: bool = False  # The candidate matched on this call's data, but inconclusively.
+    is_only_for_this_call: bool = False  # The candidate matched the reference, but on data that proves little.
 
 
 class Tuner:
     def __init__(
         self, name: str, candidates: Sequence[Candidate], rules: TuningRules, store: ChoiceStore, blank: Choice
     ) -> None:
-        """`blank` is an empty Choice with the key and label. Results are filled into it for storing."""
+        """`blank` is a Choice (a storable tuning result) that so far holds only its key and label."""
         self.evidence = Evidence(blank.label, candidates, rules, store)
         self.store = store
         self.reads_store = True
@@ -73,12 +73,12 @@ class Tuner:
         """Say whether more timing or comparing could change the choice."""
         if may_measure and self.evidence.untimed(call):
             return True
-        # A reference in Python cannot serve as the fallback, so comparing with it is always allowed.
+        # A Python reference never runs in place of a candidate, so comparing must be allowed even if measuring is not.
         may_compare = self.evidence.rules.function or (may_measure and len(self._attempts) <= _MAX_KINDS)
         return bool(may_compare and self.evidence.next_to_compare(call))
 
     def _attempt(self, call: TunableCall, may_measure: bool) -> CaptureError | None:
-        """Time and compare the candidates if an attempt is due. Return the error if the sandbox cannot run the call."""
+        """Time and compare the candidates if an attempt is due. Return any error that prevented a trial run."""
         evidence = self.evidence
         torch = sys.modules.get("torch")
         may_time = may_measure and not (torch and torch.are_deterministic_algorithms_enabled())
@@ -133,7 +133,7 @@ class Tuner:
         faults = [] if are_in_trials else list(investigation.faults)
         faults += investigation.doubts if shows_doubts else []
         if faults:
-            more = f" {len(faults) - 1} more failed. The trials show why." if faults[1:] else ""
+            more = f" {len(faults) - 1} more failed. The tuning results show why." if faults[1:] else ""
             log.warn(f"tuning {self._name} {faults[0].rstrip('.')}.{more}")
 
     def _trusted(self, call: TunableCall, obstacle: CaptureError | None) -> Candidate | None:
@@ -157,13 +157,13 @@ class Tuner:
         return reference
 
     def _agreeing(self, call: TunableCall, obstacle: CaptureError | None) -> Candidate:
-        """Return a candidate that matched on this call's own data, since a Python reference cannot be the fallback."""
+        """Return a candidate that matched on this call's data. This is the fallback if the reference is in Python."""
         evidence = self.evidence
         for candidate in evidence.ranked(call):
             if candidate in call.agreed and evidence.takes(call, candidate):
                 return candidate
         if evidence.rules.function and evidence.next_to_compare(call):
-            cause = "here. First make such a call outside any capture or jit"
+            cause = "here. First make such a call outside CUDA graph capture and jax.jit"
             if obstacle:
                 cause = f"since {str(obstacle).rstrip('.')}"
             raise LaunchError(f"{evidence.label}\n  no candidate can be compared with its reference in Python {cause}.")

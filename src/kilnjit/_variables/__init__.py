@@ -1,6 +1,6 @@
 """Makes a library's binaries share their C++ variables, and refuses a call if they cannot. Start at library_state.py.
 
-Each template instantiation is a separate binary, and so starts with its own copy of the source's variables.
+Each template instantiation is a separate binary, and so starts with its own copy of the global variables.
 
 - An *instance* is one loaded copy of a binary.
 - A variable's *holder* is the instance whose copy of the variable is in use: normally the first instance loaded.

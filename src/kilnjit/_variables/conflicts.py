@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kilnjit.errors import LoadError
 
-OTHER_OPTIONS = "their options may give it different meanings"
+OTHER_OPTIONS = "their build options differ, so its definition may have different meanings"
 
 
 class User(NamedTuple):
@@ -19,7 +19,7 @@ class User(NamedTuple):
     def expects_to_share(self, other: User) -> bool:
         """Say whether a program could expect these two functions to see each other's writes.
 
-        Two builds of one function with different macros do not share: each should have its own tables and caches.
+        Return False for two builds of one function with different macros: each needs its own tables and caches.
         """
         if self.unit and other.unit and self.unit != other.unit:
             return False
@@ -29,11 +29,11 @@ class User(NamedTuple):
 def refusal(variable: str, new: User, old: User, why: str) -> LoadError:
     if new.meaning != old.meaning:
         why = OTHER_OPTIONS
-    other = "another build of it" if new.function == old.function else old.function
+    other = "another build of that function" if new.function == old.function else old.function
     return LoadError(
         f"{new.function} and {other} both use the variable {variable}, but they are in different binaries, which "
-        f"cannot share it: {why}. Pass the value as an argument, or use it only from plain functions with the same "
-        "options. For a separate copy, load the source again."
+        f"cannot share it: {why}. Pass the value as an argument, or use the variable only from non-template functions "
+        "with the same build options. If you want a separate copy of the variable, load the source again."
     )
 
 

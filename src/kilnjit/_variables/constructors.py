@@ -56,7 +56,7 @@ def run_all(image: HostImage, base: int) -> None:
 
 
 def destroy_objects(image: HostImage, base: int) -> None:
-    """Run the library's registered destructors, but leave the library loaded."""
+    """Run the binary's registered destructors, but leave the binary loaded."""
     if image.offset_of("__dso_handle") is not None:
         _libc["__cxa_finalize"](_handle(image, base))
 

@@ -29,7 +29,7 @@ class _ContextVariables:
         self.device = device
         self.locate = functools.cache(functools.partial(locate, device, id))
         self.copies = Copies(device, id, self.locate)
-        self.first_holders: dict[tuple[object, str, str], Instance] = {}  # By meaning, name and unit.
+        self.first_holders: dict[tuple[object, str, str], Instance] = {}  # By build options, name and source file.
         # For each loaded kernel binary: the holder of each of its redirected variables, by variable name.
         self.holders: dict[Instance, dict[str, Instance]] = {}
 
@@ -63,7 +63,7 @@ class DeviceVariables:
         return [self._use(instance, function, item, instance, is_direct=False) for item in found]
 
     def note_earlier(self, uses: Sequence[Use]) -> None:
-        """Record the uses that a host function may have made while the library had only one binary."""
+        """Record how a host function may have used variables while the library had only one binary."""
         self._host_uses |= dict.fromkeys(uses)
         for context in self._contexts.values():
             context.copies.add(uses)
@@ -80,7 +80,7 @@ class DeviceVariables:
 
     @contextlib.contextmanager
     def mirroring(self, uses: Sequence[Use]) -> Iterator[None]:
-        """Wrap a host function's call. Refresh its copies of the variables first, and publish its writes afterwards."""
+        """Wrap a host function's call. First refresh its copies of variables, and afterwards update the others."""
         indirect = [use for use in uses if not use.is_direct]
         self._in_each_context(Copies.fetch, indirect)
         try:
@@ -131,7 +131,7 @@ class DeviceVariables:
         return Use(item.variable, user, holder, item.access, is_direct, item.holds_addresses)
 
     def _unit(self, instance: Instance, unit: str) -> str:
-        """Return `unit`, a source file's id. Return "" if there is only one source, or if the device code is linked."""
+        """Return `unit`, a source file's id. Return "" if there is only one file, or device code is relocatable."""
         return "" if self._has_one_source or instance.recipe.is_relocatable else unit
 
     def _context(self, device: int, context_id: int) -> _ContextVariables:
@@ -194,7 +194,7 @@ def _platform_of(uses: Sequence[Use]) -> Platform:
 
 
 def _is_of_unknown_source(instance: Instance, symbol: str) -> bool:
-    """Say whether a variable is static and its source is unknown. Linked device code does not record the source."""
+    """Say whether a static variable's source file is unknown. Linking several files' device code loses that fact."""
     return len(instance.recipe.sources) > 1 and instance.kernels.is_static(symbol)
 
 

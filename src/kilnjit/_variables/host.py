@@ -15,8 +15,8 @@ from kilnjit._variables.host_homes import Home, Homes, addresses_of
 from kilnjit._variables.instance import Instance
 from kilnjit._variables.repointing import CannotRepoint
 
-_THREAD_LOCAL = "it is thread-local, and one of them has other thread-local variables"
-_CONFIGURED = "each has its own copy of the kernel {}, whose attributes the variable may keep track of"
+_THREAD_LOCAL = "it is thread-local, and the binaries' sets of thread-local variables differ"
+_CONFIGURED = "each binary has its own copy of the kernel {}, and the variable may record that its attributes are set"
 _CONSTRUCTED = "a template's variable has a constructor, which cannot be run without that of {}"
 
 
@@ -74,7 +74,7 @@ class HostVariables:
             constructors.run(instance.library.base, own_constructors)
 
     def use(self, instance: Instance, entry: EntryPoint) -> None:
-        """Record a function's first call. Raise LoadError if one called earlier used another copy of a variable."""
+        """Record a function's first call. Raise LoadError if an earlier function used another copy of a variable."""
         loaded = self._loaded[instance]
         reached = loaded.image.reached_by(entry) | loaded.used_at_load
         function = conflicts.function_of(entry.name)
@@ -104,7 +104,7 @@ class HostVariables:
         self._kernel_users[variable, kernel].add(new)
 
     def _tls_holder_for(self, instance: Instance, image: HostImage) -> Instance | None:
-        """Find an instance to share thread-local variables with. They form one block, so it is all or nothing."""
+        """Find a loaded binary whose thread-locals `instance` can use. They form one block, so share all or none."""
         layout = _thread_layout(image)
         if not (layout and image.is_shareable and repointing.thread_module(image, instance.library.base)):
             return None
@@ -128,12 +128,12 @@ def _own_constructors(instance: Instance, loaded: _HostBinary, homes: dict[int, 
     """Return the constructors that must still run: those of variables that no earlier binary defines.
 
     g++ merges all of a source's constructors into one function, so running that function also constructs the shared
-    variables again. Raise CannotRepoint unless each shared variable has a guard that prevents a second construction.
+    variables again. Raise CannotRepoint unless each shared variable has a C++ guard variable, which prevents that.
     """
     image = loaded.image
     if not instance.is_unconstructed:
         if homes and (image.constructors or image.destructors):
-            raise CannotRepoint("its constructors could not be held back")
+            raise CannotRepoint("one binary's static constructors could not be kept from running at load")
         return []
     new = {item.node for item in image.definitions if _may_need_constructor(image, item) and item.node not in homes}
     functions = [function for function in image.constructors.values() if new & image.reached_from([function])]

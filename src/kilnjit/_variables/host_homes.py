@@ -16,9 +16,9 @@ from kilnjit._variables import repointing
 from kilnjit._variables.instance import Instance
 from kilnjit._variables.repointing import CannotRepoint
 
-_NOT_SHAREABLE = "one of them was not built for that. If it is from an older bundle, make the bundle again"
-_FIXED = "its code has a fixed place for {}, as in a static library, with `target_clones` or on Arm"
-_AMBIGUOUS = "{} cannot be told from others of its name. That is so in a static library, and within a C function"
+_NOT_SHAREABLE = "one binary was not built to share variables. If it is from an older bundle, rebuild the bundle"
+_FIXED = "one binary hard-codes the address of {}. That happens in a static library, with `target_clones`, and on Arm"
+_AMBIGUOUS = "the name {} may mean several variables. That happens in a static library, and inside a C function"
 
 
 class Home(NamedTuple):
@@ -40,7 +40,7 @@ class Homes:
         self._by_name: dict[tuple[object, str], list[Home]] = collections.defaultdict(list)
 
     def add(self, instance: Instance, image: HostImage, is_unshared: bool) -> None:
-        """Register a binary's new symbols. If the binary uses no earlier homes (`is_unshared`), only its variables."""
+        """Register a binary's new symbols, or only its variables if it uses no earlier homes (`is_unshared`)."""
         for definition in image.variables if is_unshared else [*image.definitions, *image.kernels.values()]:
             homes = self._by_name[_scope(instance, definition), definition.name]
             if not any(home.definition.unit == definition.unit for home in homes):
@@ -87,7 +87,7 @@ def addresses_of(homes: dict[int, Home]) -> dict[int, int]:
 
 
 def _scope(instance: Instance, definition: Definition) -> object:
-    """Return what two binaries must agree on to share a definition. Code and constants need equal build options."""
+    """Return the build options that two binaries must agree on to share this definition."""
     if definition.kind in (VARIABLE, LIBRARYS_VARIABLE):
         return instance.meaning
     recipe = instance.recipe

@@ -21,16 +21,16 @@ class Instance:
         self.artifact = artifact
         self.module = module
         self.is_host_code = not recipe.is_device_code
-        # For kernels that are launched from a copy embedded in a host binary: the instance of that host binary.
+        # If this instance's kernels run from the device code that is embedded in a host binary: that binary's instance.
         self.within: Instance | None = None
-        self.meaning: object = None  # The build options that can change what the source means (`Options.meaning`).
+        self.meaning: object = None  # The build options, such as macros, that can change a variable's type or value.
         self.used: dict[str, EntryPoint] = {}  # The host functions that have been called, by their symbols.
         # True once a variable is written or shared with another instance. Another library then cannot reuse `self`.
         self.is_altered = False
         self.is_unconstructed = False  # Loaded without running its constructors. See constructors.py.
         self.may_be_unloaded = False
         self.is_unloaded = False
-        self.owner: Callable[[], object] = lambda: None  # A weak reference to its LibraryState.
+        self.owner: Callable[[], object] = lambda: None  # A weak reference to the library's LibraryState.
         self.siblings: list[Instance] = []  # The same library's instances that have variables, including this one.
 
     @property
@@ -68,7 +68,7 @@ class InstancePool:
 
 
 def has_variables(artifact: Artifact) -> bool:
-    """Say whether a binary has variables to share. In device code, unused constants from headers do not count."""
+    """Say whether a binary has global or static variables. In device code, unused header constants do not count."""
     report = artifact.report
     if artifact.suffix == ".so":
         return bool(report.variables or report.variable_uses)

@@ -26,7 +26,7 @@ class LibraryState:
         self.with_variables: list[Instance] = []  # In the order in which they were loaded.
         self._has_one_source = has_one_source
         self._by_content: dict[tuple[object, bytes], Instance] = {}
-        self._constructed: set[object] = set()  # The `Options.meaning` values whose static constructors have run.
+        self._constructed: set[object] = set()  # The sets of build options for which static constructors have run.
         self._sharing: Sharing | None = None
         self._mirrors: dict[tuple[Instance, str], Mirror] = {}
         self._written_count = 0
@@ -40,7 +40,7 @@ class LibraryState:
         return self._sharing
 
     def load(self, recipe: Recipe, artifact: Artifact, meaning: object) -> Instance:
-        """Return the library's instance of a binary. `meaning` is the `Options.meaning` of the binary's build."""
+        """Return the library's instance of a binary. `meaning` is the build options that affect parsing."""
         with self.lock.held():
             key = (meaning, artifact.binary)
             if key not in self._by_content:
@@ -132,7 +132,7 @@ class Mirror:
 
     @contextlib.contextmanager
     def around(self, is_direct: bool) -> Iterator[None]:
-        """Wrap one call. `is_direct` means that a graph or XLA will repeat the work without going through kilnjit."""
+        """Wrap one call. `is_direct` means that a CUDA graph or XLA will repeat the work, bypassing kilnjit."""
         state = self._state
         with contextlib.ExitStack() as stack:
             stack.enter_context(state.lock.held())

@@ -2,7 +2,7 @@
 
 Code cannot be redirected to another CUDA module's `__constant__` variable. In a host binary, no device variable can be
 redirected, because the CUDA runtime loads the module. So the copies are synchronised before and after each host
-function call, and each access through a `Symbol`.
+function call, and each time Python accesses the variable through a `kilnjit.Symbol`.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ Location = tuple[int, int]  # An address and a size.
 class Use(NamedTuple):
     variable: str
     user: User
-    holder: Instance  # The instance whose copy is used.
+    holder: Instance  # The loaded binary whose copy of the variable is used.
     access: int
     is_direct: bool  # True for a kernel launch or a CUDA graph. These run without the copies being synchronised.
     holds_addresses: bool = False
@@ -37,7 +37,7 @@ class Copies:
     """Tracks the copies of device variables in one context. That context must be current during every method call."""
 
     def __init__(self, device: int, context: int, locate: Callable[[Instance, str, str], Location | None]) -> None:
-        """`locate(holder, variable, unit)` finds a holder's copy of a variable."""
+        """`locate(holder, variable, unit)` finds one binary's copy of a variable. `unit` identifies a source file."""
         self._device = device
         self._context = context
         self._locate = locate
@@ -45,7 +45,7 @@ class Copies:
         self._written: set[str] = set()
 
     def add(self, uses: Sequence[Use]) -> None:
-        """Record upcoming uses. Raise LoadError if a use cannot share its variable with earlier uses."""
+        """Record upcoming uses. Raise LoadError if a use's copy cannot be kept equal to those of earlier uses."""
         new = [use for use in uses if use not in self._uses[use.variable]]
         contested = [use for use in new if use.writes or use.variable in self._written]
         for use in contested:
@@ -92,17 +92,17 @@ class Copies:
         if use.user.meaning != other.user.meaning:
             return conflicts.OTHER_OPTIONS
         if use.user.unit != other.user.unit:
-            return "only one of them has its device code linked"
+            return "only one of the binaries has relocatable device code"
         if any(item.access == Access.EXPOSES for item in group):
-            return "each has its own copy, and the address of one has been taken"
+            return "each binary has its own copy, and the address of one has been taken"
         if any(item.holds_addresses for item in group):
-            return "it may hold the address of a function or a variable of one binary"
+            return "it may hold the address of a function or a variable inside one of the binaries"
         if use.is_direct and other.is_direct and (use.writes or other.writes):
-            return "each has its own copy, and a kernel or a CUDA graph writes one"
+            return "each binary has its own copy, and a kernel or a CUDA graph writes to one of the copies"
         own = self._location(use)
         others = self._location(other)
         if not own or not others or own[1] != others[1]:
-            return "its address in one of them cannot be found"
+            return "its address in one of the binaries cannot be found"
         return ""
 
     def _location(self, use: Use) -> Location | None:

@@ -1,7 +1,7 @@
 """Loads binaries, and reuses them so that loading one source repeatedly does not exhaust the process's memory.
 
-A binary without variables is loaded once. A binary with variables is loaded once for each library, because each library
-must start with fresh variables. recycling.py may reuse or unload those copies once their library is garbage collected.
+A binary without variables is loaded once. Any other is loaded once for each `kilnjit.Library`, which must start with
+fresh variables. recycling.py may reuse or unload such a loaded copy (an *instance*) after its Library is collected.
 """
 
 from __future__ import annotations

@@ -49,13 +49,13 @@ def make_room(pool: InstancePool, label: str) -> Instance | None:
     if len(in_use) + pool.stuck_count >= MAX_INSTANCES:
         raise LoadError(
             f"{label} has been loaded {MAX_INSTANCES:,} times, each with its own variables, and those copies may still "
-            "be in use. Load it once, and keep the Library."
+            "be in use. Load it once, and reuse the returned Library."
         )
     return None
 
 
 def _unload(instances: list[Instance]) -> None:
-    """Unload a library's instances. Run all destructors first, because one may use another instance's code or data."""
+    """Unload a library's instances. Run all destructors first, because a destructor may use another instance."""
     for instance in reversed(instances):
         constructors.destroy_objects(image_of(instance.recipe, instance.artifact), instance.library.base)
     for instance in instances:

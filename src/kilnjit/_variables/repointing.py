@@ -109,7 +109,7 @@ def _write(image: HostImage, base: int, words: Mapping[int, int]) -> None:
     for page in pages:
         executable = mmap.PROT_EXEC if page in code_pages else 0
         if _mprotect(page, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE | executable):
-            raise CannotRepoint("this system does not let a process change its code")
+            raise CannotRepoint("this system does not let a process patch its own machine code")
     for address, value in words.items():
         ctypes.c_uint64.from_address(address).value = value
     for page in code_pages:

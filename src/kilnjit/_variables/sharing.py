@@ -30,7 +30,7 @@ class Sharing:
     def use(self, instance: Instance, entry: EntryPoint, is_mirrored: bool) -> None:
         """Record the variables that a host function uses, just before its first call.
 
-        If `is_mirrored`, skip the device variables: a Mirror wraps the function's calls, and records those itself.
+        If `is_mirrored`, skip device variables. The Mirror (library_state.py) that wraps each call records their use.
         """
         self.host.use(instance, entry)
         if not is_mirrored:

@@ -62,7 +62,7 @@ def with_torch(options: Options, name: str | None, cuda: bool) -> Options:
 
 
 def split_targets(cuda_flags: Sequence[str]) -> tuple[list[str], str]:
-    """Remove nvcc's GPU selection flags. Return the other flags, and an `arch=` value that selects the same GPUs.
+    """Remove nvcc's GPU selection flags. Return the other flags, and kilnjit's `arch=` option for the same GPUs.
 
     If no flag selects a GPU, the GPUs come from TORCH_CUDA_ARCH_LIST.
     """

@@ -29,7 +29,7 @@ def _check_keywords(function: Function | Kernel, outputs: object, computed: obje
     if missing := [name for name in ("grid", "block") if name in allowed and name not in launch]:
         raise ArgumentError(f"custom_op needs {missing[0]}= for a kernel: a number, or a function of its parameters.")
     if not isinstance(computed, Mapping):
-        raise ArgumentError(f"computed needs a dict by parameter name, but got {computed!r}.")
+        raise ArgumentError(f"computed needs a dict keyed by parameter name, but got {computed!r}.")
     if not (isinstance(outputs, Mapping) and all(map(callable, outputs.values()))):
         example = "{'out': lambda x: torch.empty_like(x)}"
         raise ArgumentError(f"outputs needs a dict of functions that make a new tensor at every call: {example}.")
@@ -64,7 +64,6 @@ class CallableOperator:
         self._number_dtype = signature.result.dtype if signature.result.kind in NUMBER_KINDS else ""
         self.schema = self._schema(is_kernel)
 
-        # Precompute everything that does not change between calls.
         torch = sys.modules["torch"]
         self._torch_core, self._tensor_type, self._dense = torch._C, torch.Tensor, torch.strided
         self._defaults = [item.default and ast.literal_eval(item.default) for item in self.schema.arguments]
@@ -93,14 +92,15 @@ class CallableOperator:
                 raise self._error(f"has no parameter {name!r}.")
             is_writable = self._types[name].kind in ARRAY_KINDS and not self._types[name].const
             if name in outputs and (name in computed or not is_writable):
-                raise self._error(f"{name!r} cannot be an output: it must be a non-const array, and not computed too.")
+                raise self._error(f"{name!r} cannot be an output: it must be a non-const array, and not in computed=.")
         if self._signature.result.kind not in ("none", "status", *NUMBER_KINDS):
-            raise self._error(f"returns {self._signature.result.text}, which an operator cannot.")
+            raise self._error(f"returns {self._signature.result.text}, which a torch operator cannot return.")
 
     def _schema(self, is_kernel: bool) -> _schemas.Schema:
         names = list(self._types)
         defaults = {names[default.position]: default.text for default in self._signature.defaults}
-        # A call by position cannot leave out a span or a kilnjit::Tensor, so their C++ defaults do not apply.
+        # The operator passes every argument by position, and has no "use the default" placeholder for a span or a
+        # kilnjit::Tensor. So ignore the C++ defaults of those two types.
         defaults = {name: text for name, text in defaults.items() if self._types[name].kind not in ("span", "tensor")}
         try:
             arguments = [
@@ -141,12 +141,12 @@ class CallableOperator:
         """Fill in trailing arguments, which torch omits when they equal their defaults."""
         values = [*given, *self._defaults[len(given) :]]
         for position, name in enumerate(self._inputs):
-            if values[position] is None and self._types[name].kind in NUMBER_KINDS:  # None asks for the default.
+            if values[position] is None and self._types[name].kind in NUMBER_KINDS:  # None means the default.
                 values[position] = _core.DEFERRED if self._defaults[position] is None else self._defaults[position]
         return _schemas.defer_cpp_defaults(values)
 
     def run(self, *arguments: object) -> Any:
-        """Run the operator inside torch's custom_op wrappers. They disable autograd, but `_apply_rules` needs it."""
+        """Run the operator inside torch's wrappers, which disable autograd. Re-enable autograd for `_apply_rules`."""
         core = self._torch_core
         if core.is_inference_mode_enabled():
             return self._run(arguments)
@@ -184,7 +184,7 @@ class CallableOperator:
     def _apply_rules(self, values: Values) -> None:
         """Run the rules, and store their results in `values`. Raise if a result needs a gradient, which would be lost.
 
-        To detect that, track gradients even under no_grad, because torch.compile uses no_grad even in training.
+        To detect such a result, enable gradients even under no_grad, since torch.compile uses no_grad in training too.
         """
         core = self._torch_core
         was_off = not (core.is_grad_enabled() or core.is_inference_mode_enabled())
@@ -195,8 +195,8 @@ class CallableOperator:
                 value = values[name] = rule(values)
                 if type(value) is not int and _needs_gradient(value) and not core.is_inference_mode_enabled():
                     raise self._error(
-                        f"{name!r} is made from a tensor that needs a gradient, which autograd cannot follow unless "
-                        "it is an argument of the operator. Pass it as one, or detach it."
+                        f"{name!r} is made from a tensor that needs a gradient, but autograd follows only the "
+                        "operator's arguments. Pass that tensor as an argument, or detach the tensor."
                     )
         finally:
             if was_off:
@@ -232,7 +232,7 @@ class CallableOperator:
         strided = {}
         for name in self._pointers:
             tensor = values[name]
-            # Skip sparse tensors. The call itself rejects them.
+            # Skip sparse tensors, which kilnjit rejects later, when it calls the function.
             if getattr(tensor, "layout", None) is self._dense and not tensor.is_contiguous():
                 strided[name] = tensor
                 values[name] = tensor.contiguous()

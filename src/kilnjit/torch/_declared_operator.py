@@ -1,4 +1,4 @@
-"""Wraps a `kilnjit.Op` as a torch operator. The schema and the fake kernel are derived from the Op's declaration."""
+"""Wraps a `kilnjit.Op` as a torch operator. The Op's shapes and C++ signature give the schema and the fake kernel."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class DeclaredOperator:
             overloads = _overloads(op)
             alternatives = {(_schema(roles, _cpp_types(op, roles)), _returned(roles)) for roles in overloads}
             if len(alternatives) > 1:
-                raise ArgumentError("has overloads that would need different schemas. Declare an op for one of them.")
+                raise ArgumentError("has overloads that need different torch schemas. Make an op of just one overload.")
         self.schema, returned = alternatives.pop()
         self._output_count = len(op._spec.outputs)
         self._returns_number = returned == "number"
@@ -93,7 +93,7 @@ class DeclaredOperator:
     def _number_dtype(self, family: BaseFamily, scope: Scope) -> str:
         result = family.variant_in(scope).signature.result
         if result.kind not in (*deduction.NUMBER_KINDS, "status"):
-            raise self._op._callee.error(f"returns {result.text}, which an operator cannot.")
+            raise self._op._callee.error(f"returns {result.text}, which a torch operator cannot return.")
         return result.dtype
 
 
@@ -136,7 +136,7 @@ def _schema(roles: Roles, types: Sequence[Type]) -> Schema:
                 raise ArgumentError(
                     f"torch must know whether {array.name} is written, which its type "
                     f"{roles.prototype.parameters[position].type} does not show. "
-                    "Declare it as a pointer or a kilnjit::Tensor, with const if it is only read."
+                    "Make the parameter a pointer or a kilnjit::Tensor, with const if the array is only read."
                 )
             is_written = not types[position].const
         type = "Tensor?" if array.is_optional else "Tensor"

@@ -99,13 +99,13 @@ def _guarded(kernel: Callable[..., Any], name: str, mutated: Sequence[str]) -> C
             if mutated and (is_recorded or has_tangent(tensor)):
                 raise ArgumentError(
                     f"{name} writes to {', '.join(mutated)}, which autograd cannot follow, but got a tensor that "
-                    "requires a gradient. Call it under torch.no_grad() or in an autograd.Function, or have it "
-                    "write only outputs. In an op's shapes, `const` before a name says that it is only read."
+                    "requires a gradient. Call the operator under torch.no_grad() or in an autograd.Function, or make "
+                    "it write only outputs. In a kilnjit.op's shapes, put `const` before an input that is only read."
                 )
             if has_tangent(tensor):
                 raise ArgumentError(
                     f"{name} got a tensor with a tangent, but torch's custom operators have no forward-mode "
-                    "derivative. Call it in an autograd.Function that defines jvp."
+                    "derivative. Call the operator in an autograd.Function that defines jvp."
                 )
         return kernel(keys, *arguments)
 

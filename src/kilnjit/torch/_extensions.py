@@ -112,7 +112,6 @@ def build_and_load(function: Callable[..., Any], arguments: Arguments, conventio
 
 
 def _refuse_unsupported(function: Callable[..., Any], arguments: Arguments) -> None:
-    """Raise for a keyword that kilnjit does not know, and for any use of SYCL."""
     if refused := [*arguments["unknown"], *filter(arguments.get, _SYCL_PARAMETERS)]:
         code = function.__code__
         advice = suggestion(refused[0], code.co_varnames[: code.co_argcount]) if arguments["unknown"] else ""
@@ -204,9 +203,9 @@ def _options(arguments: Arguments, conventions: Conventions) -> Options:
 
 
 def _without_link_flags(words: list[str]) -> list[str]:
-    """Drop from compile flags the two-word linker flags, such as "-l m", that kilnjit would pass on to the linker.
+    """Remove two-word linker flags, such as "-l m", from a list of compile flags.
 
-    In torch they have no effect, because it uses these flags only to compile, with -c.
+    kilnjit would pass such flags to the linker. Under torch they have no effect, because torch compiles with -c.
     """
     kept = []
     rest = iter(words)
@@ -216,5 +215,5 @@ def _without_link_flags(words: list[str]) -> list[str]:
             continue
         value = next(rest, "")
         if word != "-l" and not flags.is_for_linker(flags.Word(value)):
-            kept += [word, value]  # This pair reaches only the compiler, which ignores it as it does under torch.
+            kept += [word, value]  # kilnjit gives this pair only to the compiler, so it has no effect, as in torch.
     return kept

@@ -38,8 +38,8 @@ def _standard() -> int:
     version = ".".join(torch.__version__.split(".")[:2])
     if version not in KNOWN_VERSIONS:
         raise ToolchainError(
-            f"kilnjit knows the Inductor of torch {' and '.join(KNOWN_VERSIONS)}, but this is {torch.__version__}. "
-            "Nothing was changed, and Inductor goes on building by itself."
+            f"kilnjit supports Inductor in torch {' and '.join(KNOWN_VERSIONS)}, but this is {torch.__version__}. "
+            "Nothing was changed, and Inductor still builds its kernels without kilnjit."
         )
     return KNOWN_VERSIONS[version]
 

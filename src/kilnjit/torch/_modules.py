@@ -37,8 +37,8 @@ def load(
 ) -> tuple[Extension, str | None]:
     """Load an extension, unless this exact build is loaded. Return it, and the path of its copy in `build_folder`.
 
-    `as_file` means that the user will be given the library's path. `stub_folder` separates `cpp_jit` extensions of the
-    same name. `owner` identifies the `cpp_jit` arguments: replacing a build's operators requires an equal `owner`.
+    `as_file` means that the user will be given the library's path. For `@cpp_jit`, `stub_folder` is the source folder
+    and `owner` holds the decorator's arguments. A build may replace another's operators only if their owners are equal.
     """
     with _lock.held():
         builds = _builds[stub_folder, name]
@@ -48,14 +48,14 @@ def load(
         binary = extension.binary if extension else built
         if builds and not extension:
             binary = _rebuilds.with_own_symbols(built, {old.handle: old.binary for old in builds})
-        # For a path it has loaded, ctypes.CDLL returns the old build. So, like torch, rename a build with C functions.
+        # ctypes.CDLL returns the old build for a reused path. So, like torch, give a build with C functions a new path.
         needs_new_path = version and as_file and _rebuilds.has_c_functions(binary)
         file_name = f"{name}_v{version}.so" if needs_new_path else f"{name}.so"
         with _build_folder.holding(build_folder, file_name, binary.artifact.binary) as copy:
             if not extension:
                 earlier = [old for old in current if old.registrars]
                 if any(old.owner != owner for old in earlier):
-                    advice = "Give its stubs the same arguments."
+                    advice = "Give every @cpp_jit in that folder the same arguments."
                     raise LoadError(f"two builds of {stub_folder} would register the same operators. {advice}")
                 _make_room(name, binary, earlier, keeps_old_operators)
                 is_debugged_copy = version and binary.recipe.has_line_info  # Debuggers and profilers need a file.
@@ -80,7 +80,7 @@ def _make_room(name: str, binary: Binary, earlier: list[Extension], keeps_old_op
     if repeat:
         raise LoadError(
             f"the extension {name} registers something that this process has already, and cannot unregister: {repeat}\n"
-            "Start a new process, or register it under another name."
+            "Start a new process, or rename the thing being registered."
         )
     for old in replaced:
         old.unregister_operators()
@@ -108,7 +108,7 @@ class Extension:
     """One build of an extension, loaded into this process."""
 
     def __init__(self, name: str, built: Artifact, binary: Binary, owner: object, path: str | None) -> None:
-        """`built` is the cached build. `binary` is the one to load, which on a reload may be a patched copy of it."""
+        """`built` is the cached build. `binary` is the one to load, which on a reload may be a patched `built`."""
         self._name = name
         self.built = built
         self.binary = binary
@@ -118,7 +118,7 @@ class Extension:
         self._module: ModuleType | None = None
         self.registrars = _registrations.registrars(binary)
         self.namespaces = _registrations.namespaces(self.registrars)
-        # Registrars (TORCH_LIBRARY's static objects) are found by symbol, so a stripped library needs the second test.
+        # A stripped library shows no registrars (TORCH_LIBRARY's static objects), so also look for torch's API calls.
         has_operators = self.registrars or _registrations.defines_operators(binary)
         before = _registrations.operators() if has_operators else set()
         self._opened = _open(binary, path)
@@ -194,7 +194,7 @@ class Extension:
     def _cannot_unregister(self) -> LoadError:
         return LoadError(
             f"the extension {self._name} has changed, but this torch cannot unregister its old operators. "
-            "Start a new process, or give them another namespace."
+            "Start a new process, or put the new operators in another namespace."
         )
 
 

@@ -47,7 +47,7 @@ def override_call(operator: CustomOpDef, program: Program, arguments: Sequence[S
         if (tensor.requires_grad and torch.is_grad_enabled()) or has_tangent(tensor):
             raise ArgumentError(
                 f"{label} takes {name!r} as a number, but got a tensor that needs a gradient, which a number cannot "
-                "have. Take it by pointer, as a tensor of the operator, or detach it."
+                "have. Detach the tensor, or make the C++ parameter a pointer, so that the operator takes a tensor."
             )
 
     def call(self: CustomOpDef, /, *args: Any, **keywords: Any) -> Any:
@@ -66,6 +66,6 @@ def override_call(operator: CustomOpDef, program: Program, arguments: Sequence[S
 
 def _enumerator(program: Program, enum: str, name: str) -> object:
     if not re.fullmatch(r"(\w+::)*\w+", name):
-        raise ArgumentError(f"{name!r} is no enumerator of {enum}.")
+        raise ArgumentError(f"{name!r} is not an enumerator of {enum}.")
     scope = enum.removeprefix("const ").removeprefix("enum ")
     return queries.constant(program, f"{scope}::{name.rpartition('::')[2]}")

@@ -27,7 +27,7 @@ def custom_op(
 ) -> CustomOpDef:
     """Register `function` as the operator `name`, such as "mylib::add".
 
-    An Op needs nothing more: the schema and the fake kernel come from its declaration.
+    An Op needs no keywords: its declared shapes and C++ signature give the schema and the fake kernel.
 
     A Function or Kernel is built now, to learn its signature. The operator takes the C++ parameters, except streams and
     the names in `outputs` and `computed`. `outputs` maps each output parameter to a function that allocates the tensor.
@@ -44,7 +44,7 @@ def custom_op(
     if not isinstance(function, BaseOp):
         form = CallableOperator(function, outputs or {}, computed or {}, launch)
     elif outputs or computed or launch:
-        raise ArgumentError(f"custom_op takes no keywords for {function!r}, whose declaration says it all.")
+        raise ArgumentError(f"custom_op takes no keywords for {function!r}, since an Op already declares all it needs.")
     else:
         form = DeclaredOperator(function)
     schema = form.schema

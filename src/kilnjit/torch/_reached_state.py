@@ -1,4 +1,4 @@
-"""Fingerprints the Python functions that allocate a torch op's outputs. Editing one must void torch.compile's cache."""
+"""Fingerprints the Python functions that allocate a torch op's outputs, so edits invalidate torch.compile's cache."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class ReachedState:
             self.state.append(self._state_of(item))
 
     def _describe(self, item: Any) -> object:
-        """Describe a value as JSON data. Queue any objects inside it whose state must be read separately."""
+        """Describe a value as JSON data. Queue any nested objects whose state must be read separately."""
         if isinstance(item, enum.Enum | tuple) and type(item) is not tuple:
             self._enqueue(type(item))  # The class of an enum or a named tuple may have methods.
         if isinstance(item, _PLAIN_VALUE):

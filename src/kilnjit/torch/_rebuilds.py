@@ -68,7 +68,7 @@ def _owns(handle: int, name: str, entry: Entry) -> bool:
 
 
 def _defined_by_libraries(binary: Binary, names: set[str]) -> set[str]:
-    """Return the `names` that a linked library also defines. The library may use the old copies, so we must too."""
+    """Return the `names` that a linked library also defines. `binary` must use the same copies as that library."""
     elf = Elf(binary.artifact.binary)
     loaded = [_core.loaded_library(os.fsencode(name)) for name in elf.needed()]
     paths = [library[0] for library in loaded if library]

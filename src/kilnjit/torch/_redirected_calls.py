@@ -53,7 +53,7 @@ def call(original: FunctionType, args: Sequence[object], keywords: Mapping[str, 
         error_type = ExtensionImportError if bound.arguments["is_python_module"] else ExtensionLibraryError
         raise error_type(str(error)) from None
     except (ArgumentError, ToolchainError) as error:
-        log.say(f"{name} is left to torch: {error}")
+        log.say(f"torch builds {name} instead of kilnjit: {error}")
     return original(*args, **keywords)
 
 
@@ -76,7 +76,7 @@ def _call_kilnjit(original: FunctionType, bound: inspect.BoundArguments) -> Any:
 
 
 def _as_arguments_of(function: Callable[..., Any], bound: inspect.BoundArguments) -> dict[str, Any]:
-    """Bind torch's arguments to kilnjit's function. Drop any that kilnjit lacks and that has torch's default value."""
+    """Bind torch's arguments to kilnjit's function. Drop an argument that kilnjit lacks if it is at its default."""
     signature = inspect.signature(function)
     given = {}
     for name, value in bound.arguments.items():
@@ -112,7 +112,7 @@ def _refuse_what_only_torch_does(arguments: _extensions.Arguments, quoted_paths:
         if re.search(r"[$`]", str(arguments[parameter])):
             raise ArgumentError(f"{parameter} needs a shell to expand it.")
     if quoted_paths & _INLINE_FILES:
-        raise ArgumentError("the source names a file that only torch writes.")
+        raise ArgumentError("the source may include main.cpp or cuda.cu, which only torch's load_inline writes.")
     for path in _as_list(arguments.get("sources")):
         if not os.path.isfile(path):  # Fall back, so that the caller gets torch's FileNotFoundError.
             raise ArgumentError(f"{path} is not a file.")

@@ -64,14 +64,14 @@ def build(arguments: Sequence[SchemaArgument], result_count: int) -> Schema:
 
 
 def argument(name: str, cpp_type: Type, cpp_default: str | None, is_kernel: bool, keyword: str) -> SchemaArgument:
-    """Translate a C++ parameter. If torch lacks its type, the error advises setting it in `keyword`, like "values="."""
+    """Translate a C++ parameter. If torch has no such type, the error suggests using `keyword`, such as "values="."""
     type = _schema_type(cpp_type, is_kernel)
     if type is None:
         raise ArgumentError(f"a torch operator cannot take {cpp_type.text}. Give {name!r} in {keyword}.")
     if type.startswith("Tensor"):
-        if type == "Tensor" and cpp_default:  # None then asks for the C++ default.
+        if type == "Tensor" and cpp_default:  # Make the tensor optional, with None meaning the C++ default.
             return SchemaArgument(name, "Tensor?", not cpp_type.const, "None")
-        # For a pointer, None is a null pointer. So keep only a null C++ default.
+        # For a pointer, None means null. So the schema can express the C++ default only if that is null too.
         return SchemaArgument(name, type, not cpp_type.const, "None" if cpp_default in _NULL else None)
     if type.startswith("str"):
         return SchemaArgument(name, type, default=cpp_default and _string_default(type, cpp_default))
@@ -101,7 +101,7 @@ def _string_default(type: str, text: str) -> str:
 
 
 def _number_default(type: str, cpp_type: str, text: str) -> str:
-    """Return a C++ default in schema syntax. If Python might misread it, return "None", which lets C++ evaluate it."""
+    """Return a C++ default in schema syntax. If Python might misread the text, return "None" so C++ evaluates it."""
     value = prototypes.python_value(text)
     if not isinstance(value, _LITERAL_TYPES.get(type, ())):
         return "None"
@@ -119,7 +119,6 @@ def defer_cpp_defaults(values: Sequence[object]) -> list[object]:
 
 
 def number_tensor(number: object, dtype: str) -> Any:
-    """Wrap a C++ function's numeric result in a 0-dimensional CPU tensor."""
     torch = sys.modules["torch"]
     return torch.full((), number, dtype=getattr(torch, dtype), device="cpu")
 

@@ -31,7 +31,7 @@ _HEADERS = (".h", ".hpp", ".cuh")
 _INCLUDES_TORCH = rb'#\s*include\s*[<"](torch|ATen|c10)/'
 _INCLUDES_CUDA = rb'#\s*include\s*[<"]((ATen|c10)/cuda/|cuda[_./]|cu(blas|dnn|fft|rand|solver|sparse)|nccl|nvrtc|nvtx)'
 
-# For each built folder: the file stamps at build time, and a function that looks up a C++ function by name.
+# For each built folder: the files' stat data at build time, and a function that looks up a C++ function by name.
 _builds: dict[_Folder, tuple[bytes, Callable[[str], Callable[..., Any]]]] = {}
 
 
@@ -46,7 +46,7 @@ def cpp_jit(
     `build_directory` is where the build is cached. The built module is named after the folder `depth` levels up.
     """
     if callable(function_name):
-        raise ArgumentError("cpp_jit needs its brackets: write @cpp_jit().")
+        raise ArgumentError("cpp_jit needs parentheses: write @cpp_jit().")
     caller = sys._getframe(1)
     if not os.path.isfile(caller.f_code.co_filename):
         raise ArgumentError("cpp_jit builds the sources beside its stub, so the stub must be in a file.")

@@ -44,11 +44,11 @@ def patch(module: ModuleType) -> None:
         if isinstance(function, FunctionType) and function.__globals__ is vars(module) and not function.__closure__:
             _redirect(function)
         else:
-            log.warn(f"{module.__name__}.{name} has been replaced by {function!r}, so kilnjit leaves it as it is.")
+            log.warn(f"{module.__name__}.{name} has been replaced by {function!r}, so kilnjit does not redirect it.")
 
 
 def _set_for_children(enabled: bool) -> None:
-    """Add or remove the PYTHONPATH folder whose sitecustomize.py redirects a child process."""
+    """Add or remove the PYTHONPATH folder whose sitecustomize.py sets up the redirection in child processes."""
     search_path = environment.snapshot().get("PYTHONPATH")
     folders = search_path.split(os.pathsep) if search_path else []
     folders = [folder for folder in folders if folder != _STARTUP_FOLDER]

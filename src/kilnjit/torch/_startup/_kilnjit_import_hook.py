@@ -1,4 +1,4 @@
-"""An import hook that passes torch.utils.cpp_extension to a function as soon as that module has been imported.
+"""An import hook that calls `patch(module)` as soon as torch.utils.cpp_extension has been imported.
 
 After a program calls `use_for_cpp_extension`, every Python process that it starts runs this file at startup. That
 Python may lack kilnjit, so this file imports only `sys`.

@@ -14,7 +14,7 @@ def _patch(module):  # type: ignore[no-untyped-def]
     try:
         takeover = importlib.import_module("kilnjit.torch._takeover")
     except ImportError:
-        return  # This Python does not have kilnjit, so torch goes on building by itself.
+        return  # This Python does not have kilnjit, so leave torch's own build functions in place.
     takeover.patch(module)
 
 

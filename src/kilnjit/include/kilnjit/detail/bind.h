@@ -81,7 +81,7 @@ struct KjIf<true, KjT> {
   using kj_type = KjT;
 };
 
-// The primary template is for types that have no size, such as incomplete ones.
+// The primary template is for types on which sizeof fails, such as incomplete ones.
 template <class KjT, class = void>
 struct KjLayout {
   static constexpr unsigned kj_size = 0, kj_align = 0;
@@ -99,7 +99,7 @@ struct KjLayout<KjT, decltype(void(sizeof(KjT)))> {
 #else
   static constexpr bool kj_is_data = KILNJIT_TRIVIALLY_DESTROYED(KjT) && !kj_is_object;
 #endif
-  // A plain type can be built from bytes. It may have a copy constructor.
+  // A plain type can be built from raw bytes, even if it has its own copy constructor.
   static constexpr bool kj_plain = __is_trivially_copyable(KjT) || (kj_is_data && __is_constructible(KjT, const KjT&));
 };
 template <>
@@ -320,8 +320,8 @@ struct KjArraySize<KjT[KjCount]> {
   static constexpr unsigned long long kj_bytes = sizeof(KjT[KjCount]);
 };
 
-// Says whether a declaration found by the source scan matches the bound function. _cpp/confirmation.py reads this
-// result. KjWritten are the declaration's parameter types, before arrays decay to pointers.
+// Says whether a declaration that kilnjit found by scanning the source text matches the bound function. Read by
+// _cpp/confirmation.py. KjWritten are the declaration's parameter types, before arrays decay to pointers.
 template <bool KjFits, class... KjWritten>
 struct KjVerdict {
   static constexpr bool kj_fits = KjFits;
@@ -427,7 +427,7 @@ constexpr KjThunk kj_thunk(...) {
 
 #define KILNJIT_EXPORT __attribute__((visibility("default"), used))
 
-// Binding a device function must fail. nvcc and Ascend's bisheng catch that only in a direct call, so add a dead one.
+// Binding a __device__ function must fail. nvcc and Ascend's bisheng object only to a direct call, so add a dead call.
 #if defined(__CUDACC__) || defined(__CCE__)
 #define KILNJIT_MUST_BE_FOR_HOST(...) \
   if (false) (void)(__VA_ARGS__)

@@ -1,6 +1,6 @@
 // Evaluates a function's default arguments. _cpp/confirmation.py generates the lines that use these macros.
 //
-// C++ cannot refer to a default argument, so its text is repeated in a class template in the function's namespace.
+// C++ cannot name a default argument, so those lines repeat its text, in a class template in the function's namespace.
 #pragma once
 
 namespace kilnjit_bind {

@@ -228,7 +228,7 @@ struct KjValue<KjTemplate<KjItem, KjExtent>, KjHow, typename KjIf<kj_is_span<KjT
   static kj_stored kj_load(void* kj_packed) {
     return kj_stored(*static_cast<KjItem**>(kj_packed), kj_is_fixed ? KjExtent : static_cast<KjSize*>(kj_packed)[1]);
   }
-  // A span of fixed extent stores no count, so it cannot be copied as bytes. Pack the address and the count instead.
+  // A span of fixed extent stores no count, so its own bytes are not enough. Pack the address and the count explicitly.
   static void kj_save(void* kj_packed, const kj_stored& kj_span) {
     *static_cast<KjItem**>(kj_packed) = kj_span.data();
     static_cast<KjSize*>(kj_packed)[1] = kj_span.size();

@@ -1,4 +1,4 @@
-// Compares two buffers element by element, to check a replayed call. Used by the native core and by exported programs.
+// Compares two buffers element by element, to check a replayed call. Used by kilnjit and the programs it exports.
 #pragma once
 
 #include <cmath>
@@ -61,7 +61,6 @@ class Decoder {
 
   double read_integer(uint64_t bits) const {
     if (!is_signed_) return static_cast<double>(bits);
-    // Shifting up and down again extends the sign.
     const int unused_bits = 64 - 8 * static_cast<int>(size);
     return static_cast<double>(static_cast<int64_t>(bits << unused_bits) >> unused_bits);
   }

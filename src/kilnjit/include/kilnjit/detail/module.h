@@ -41,7 +41,7 @@ struct Plain<T&> : Plain<T> {};
 template <class T>
 struct Plain<const T> : Plain<T> {};
 
-// Passed<T> is how the ABI passes and returns a T, and needs no definition of T. Every class with a converter has a
+// Passed<T> says how the ABI passes and returns a T, even if T is incomplete. Every class with a Converter has a
 // non-trivial destructor, so the ABI passes it by address, and returns it into memory that the caller supplies.
 template <class T, bool IsClass = __is_class(T)>
 struct Passed {

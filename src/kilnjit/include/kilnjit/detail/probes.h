@@ -1,4 +1,4 @@
-// Compile-time tests that find which of a struct's fields have initialisers, and whether those use other fields.
+// Compile-time tests that find which of a struct's fields have initialisers, and which initialisers read other fields.
 // _cpp/initializers.py generates the lines that use these macros, and reads their results.
 #pragma once
 
@@ -54,7 +54,7 @@ struct KjSeeded<KjT*, KjSeed, false> {
   static KILNJIT_CONSTEXPR KjT* kj_get() { return nullptr; }
 };
 
-// Converts to any number, enum or pointer. In a braced list, it initialises the next scalar field, however nested.
+// Converts to any scalar, with a test value made from KjSeed. In a braced list, it fills the next scalar at any depth.
 template <int KjSeed, int = 0>
 struct KjScalar {
   template <class KjT, KjOnlyIf<!KjIsClass<KjT>::kj_yes> = 0, class = decltype(static_cast<KjT>(0))>

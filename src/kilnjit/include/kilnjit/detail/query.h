@@ -41,7 +41,7 @@ union KjHolder {
 #endif
 };
 
-// A call to this function is a constant expression exactly if KjT{} is one. Without the local variable, NVRTC would
+// A call to this function is a constant expression if and only if KjT{} is. Without the local variable, NVRTC would
 // get this test wrong for a class that has a constructor.
 template <class KjT>
 KILNJIT_CONSTEXPR auto kj_make_one() -> decltype(void(KjT{}), 0) {

@@ -1,4 +1,4 @@
-// Works around a bug in the tensor maps that NVIDIA's drivers encode. Used by the native core and by exported captures.
+// Works around a bug in the tensor maps that NVIDIA's drivers encode. Used by kilnjit and the programs it exports.
 #pragma once
 
 #include <cstdint>
