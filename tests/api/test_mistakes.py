@@ -135,7 +135,7 @@ def test_a_utf_16_response_file_or_record_is_refused_by_name(project):
     write(project, {name: "#define V 1".encode("utf-16") for name in ("flags", "run.jsonl")})
     with pytest.raises(kj.ArgumentError, match=f"@{project}/flags cannot be read"):
         kj.inline("", flags=[f"@{project}/flags"])
-    with pytest.raises(kj.LoadError, match=rf"{project}/run\.jsonl:1: this is no line of a record"):
+    with pytest.raises(kj.LoadError, match=rf"{project}/run\.jsonl:1: this line is not part of a record"):
         kj.prebuild(project / "run.jsonl")
 
 

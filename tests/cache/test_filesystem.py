@@ -210,6 +210,6 @@ def test_damage_in_a_lower_root_is_passed_over(spy, cache, tmp_path, monkeypatch
     path = kj.inline(SOURCE).f.compile().path
     DAMAGES["cut"](path)
     monkeypatch.setenv("KILNJIT_CACHE_DIR", f"{tmp_path}/top:{cache}")
-    with pytest.warns(RuntimeWarning, match="passed over") as caught:
+    with pytest.warns(RuntimeWarning, match="is ignored") as caught:
         assert [kj.inline(SOURCE).f() for _ in range(2)] == [42, 42]
     assert (len(caught), spy.compiles(), path.exists()) == (1, 2, True)

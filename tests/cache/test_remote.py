@@ -1,4 +1,4 @@
-"""The remote tier: an S3 server on loopback, and a shared folder."""
+"""The remote cache: an S3 server on loopback, and a shared folder."""
 
 import contextlib
 import re

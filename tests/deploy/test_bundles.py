@@ -278,7 +278,7 @@ def test_a_file_that_is_no_record_is_neither_added_to_nor_read(tmp_path, monkeyp
     with pytest.warns(RuntimeWarning, match="holds something else"):
         assert kj.inline("int f() { return 1; }").f() == 1
     assert other.read_text() == "my notes\n"
-    assert "notes.txt:1: this is no line of a record" in cli("prebuild", other, status=1)
+    assert "notes.txt:1: this line is not part of a record" in cli("prebuild", other, status=1)
 
 
 def test_prebuild_finishes_the_rest_and_names_what_failed(bundled, project, cache):
@@ -290,7 +290,7 @@ def test_prebuild_finishes_the_rest_and_names_what_failed(bundled, project, cach
     assert bundled(KILNJIT_BUNDLE=None) == "102"
     write(project, {"more.jsonl": changed.replace("_kj0/gone.cpp", "_kjtext/../../x.cpp")})
     assert "leads out of its folder" in cli("prebuild", project / "more.jsonl", status=1)
-    assert "no CUDA target" in cli("prebuild", project / "run.jsonl", "--arch", "banana", status=1)
+    assert "not a CUDA target" in cli("prebuild", project / "run.jsonl", "--arch", "banana", status=1)
 
 
 def test_a_record_finds_its_project_when_either_has_moved(project, tmp_path, cache, monkeypatch):

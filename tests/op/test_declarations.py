@@ -24,12 +24,12 @@ SHAPES = "x[n], y[n] -> out[n]"
         ("x[n] -> y[n] -> out[n]", {}, "a second '->'"),
         ("x[n], y[n] -> x[n]", {}, "name 'x' twice"),
         ("x[n], y[n] -> out", {}, "the output out needs a shape"),
-        ("x[n], y[n] -> out[...]", {}, "the shape of out has '...', but that of no input has"),
+        ("x[n], y[n] -> out[...]", {}, "the shape of out has '...', but no input's shape does"),
         ("x[n, ...], y[n] -> out[n]", {}, "in the shape of x, '...' can only come first"),
         (
             "x[n], y[n] -> outt[n]",
             {},
-            "name 'outt', which is no parameter of add(const T* x, const T* y, T* out, long n). Did you mean 'out'?",
+            "name 'outt', which is not a parameter of add(const T* x, const T* y, T* out, long n). Did you mean 'out'?",
         ),
         ("out[n], y[n] -> x[n]", {}, "x as an output, but that parameter is const"),
         ("x[n], y[n] -> out[m]", {}, "in out's dimension 'm': nothing binds the name 'm'"),
@@ -50,7 +50,7 @@ SHAPES = "x[n], y[n] -> out[n]"
         (SHAPES, {"where": ["-" * 200 + "n"]}, "nested more than 100 deep"),
         (SHAPES, {"where": [lambda n: True]}, "where= needs a list of str"),
         (SHAPES, {"zeroed": ["x"]}, "zeroed= names 'x', which is not an output"),
-        (SHAPES, {"values": {"m": 1}}, "values= or tune= has 'm', which is no parameter"),
+        (SHAPES, {"values": {"m": 1}}, "values= or tune= has 'm', which is not a parameter"),
         (SHAPES, {"values": {"x": 1}}, "x is an array, so values= can only give its dtype"),
         (SHAPES, {"values": ["n"]}, "values= needs a dict"),
         (
@@ -59,7 +59,7 @@ SHAPES = "x[n], y[n] -> out[n]"
             "tensor_maps['m'] is of 'z', which its shapes do not name",
         ),
         (SHAPES, {"tensor_maps": {"m": {"of": "x", "bx": 8}}}, "has no key 'bx'. Did you mean 'box'?"),
-        (SHAPES, {"tensor_maps": {"m": {"of": "x", "box": 8}}}, "tensor_maps= names 'm', which is no parameter"),
+        (SHAPES, {"tensor_maps": {"m": {"of": "x", "box": 8}}}, "tensor_maps= names 'm', which is not a parameter"),
         (SHAPES, {"grid": 1}, "takes no grid= as a host function"),
     ],
 )

@@ -76,7 +76,7 @@ def test_under_jax_a_result_is_an_array(lib):
 
 @pytest.mark.parametrize("name", ["half", "end"])
 def test_a_result_that_is_no_status_is_dropped_only_if_the_declaration_says_so(lib, name):
-    with pytest.raises(kj.ArgumentError, match=r'which is no status\. Declare result="return"'):
+    with pytest.raises(kj.ArgumentError, match=r'which is not a status\. Declare result="return"'):
         kj.op(lib[name], SHAPES)(BAD)
     assert kj.op(lib[name], SHAPES, result="ignore")(BAD).tolist() == [1, 2, 3]
 
@@ -94,7 +94,7 @@ def test_without_outputs_the_result_is_returned_unless_the_declaration_says_othe
     [
         ("code", "drop", 'needs "return", "ignore" or the integer'),
         ("nothing", 0, "returns nothing"),
-        ("half", 0, "which is no status"),
+        ("half", 0, "which is not a status"),
         ("count", -1, "can never be result=-1"),
     ],
 )

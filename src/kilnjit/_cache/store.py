@@ -111,7 +111,7 @@ class Store:
         if self.remove(folder):
             log.warn(f"the cache entry {folder} is damaged ({damage}), and is built again.")
         else:
-            log.warn_once(folder, f"the cache entry {folder} is damaged ({damage}), and is passed over.")
+            log.warn_once(folder, f"the cache entry {folder} is damaged ({damage}), and is ignored.")
 
     def remove(self, folder: str) -> bool:
         """Remove an entry if it is in the writable root. Return whether it was removed."""

@@ -102,7 +102,7 @@ def pointer_converter(
 
 def _without_nul(text: bytes) -> bytes:
     if b"\0" in text:
-        raise UnfitError("needs text without a NUL character, at which C would stop.")
+        raise UnfitError("needs text without a NUL character, since C ends a string there.")
     return text
 
 

@@ -92,7 +92,7 @@ def _lines(path: str) -> Iterator[tuple[int, bytes]]:
 
 def _parse_line(data: object) -> RecordedBuild | Choice:
     if not isinstance(data, dict) or "format" not in data:
-        raise ValueError("this is no line of a record")
+        raise ValueError("this line is not part of a record")
     if data["format"] != FORMAT:
         raise ValueError(f"it has record format {data['format']!r}, but this kilnjit reads {FORMAT}. Upgrade kilnjit")
     if "choice" in data:

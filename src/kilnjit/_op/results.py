@@ -38,7 +38,7 @@ def use_of(spec: Spec, result: Type) -> ResultUse:
         return ResultUse()
     if result.kind != "integer":
         raise ArgumentError(
-            f'returns a {result.text}, which is no status. Declare result="return" to get it, or result="ignore".'
+            f'returns a {result.text}, which is not a status. Declare result="return" to get it, or result="ignore".'
         )
     success = int(result.dtype == "bool" if declared is None else declared)
     if success not in _range_of(result):

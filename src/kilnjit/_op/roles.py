@@ -134,7 +134,9 @@ class Roles:
         if not advice and None in self.parameter_names:
             advice = " The C++ declaration must name each parameter, and must not come from a macro."
         parameters = ", ".join(f"{item.type} {item.name or ''}".strip() for item in self.prototype.parameters)
-        return ArgumentError(f"{place} {name!r}, which is no parameter of {self.prototype.name}({parameters}).{advice}")
+        return ArgumentError(
+            f"{place} {name!r}, which is not a parameter of {self.prototype.name}({parameters}).{advice}"
+        )
 
     def _add_values(self) -> None:
         for name, text in self.given.items():

@@ -179,7 +179,7 @@ def _parse_shapes(shapes: str) -> tuple[tuple[ArraySpec, ...], tuple[ArraySpec, 
         if output.has_any_shape:
             raise ArgumentError(f"the output {output.name} needs a shape, as in {output.name}[n].")
         if output.has_batch and not any(array.has_batch and not array.is_optional for array in inputs):
-            raise ArgumentError(f"the shape of {output.name} has '...', but that of no input has.")
+            raise ArgumentError(f"the shape of {output.name} has '...', but no input's shape does.")
     return inputs, outputs
 
 

@@ -59,7 +59,7 @@ def build_for_capture(function: Function | Kernel, device: int | None, manifest:
         for type, argument in zip(signature.types, manifest.arguments, strict=False)
     )
     if new_types != captured_types or has_resized_struct:
-        raise CaptureError(f"{signature} has other parameters than the captured {manifest.signature}.")
+        raise CaptureError(f"{signature} has different parameters from the captured {manifest.signature}.")
     symbols = {VARIABLE_PREFIX + name: symbol for name, symbol, _ in artifact.report.variables}
     regions = list(manifest.regions)
     for view in manifest.views:

@@ -99,8 +99,7 @@ class CallableOperator:
     def _schema(self, is_kernel: bool) -> _schemas.Schema:
         names = list(self._types)
         defaults = {names[default.position]: default.text for default in self._signature.defaults}
-        # The operator passes every argument by position, and has no "use the default" placeholder for a span or a
-        # kilnjit::Tensor. So ignore the C++ defaults of those two types.
+        # This form of operator always requires a span or a kilnjit::Tensor argument, even if C++ gives it a default.
         defaults = {name: text for name, text in defaults.items() if self._types[name].kind not in ("span", "tensor")}
         try:
             arguments = [

@@ -106,7 +106,7 @@ def test_an_edited_source_is_tried_on_the_same_data_and_differences_are_located(
     )
     assert "x[1, 2] is 2.0009765625, not 2.0; 6 of" in cli("replay", folder, "--source", edited, status=1)
     assert kj.replay(folder, source=edited, rtol=1e-3)
-    with pytest.raises(kj.CaptureError, match="other parameters"):
+    with pytest.raises(kj.CaptureError, match="different parameters"):
         kj.replay(folder, source=write(tmp_path, {"other.cpp": "void scale(double* x, int n, float by) {}"}))
     with pytest.raises(kj.CompileError, match=r"bad\.cpp:1"):
         kj.replay(folder, source=write(tmp_path, {"bad.cpp": "oops"}))

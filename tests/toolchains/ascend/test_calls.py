@@ -102,7 +102,7 @@ def test_socs_have_their_targets():
     for soc, number in known.items():
         assert targets.parse(soc, "arch=") == (f"dav-{number}",)
     for unknown in ("Ascend910B", "Ascend910A", "90"):
-        with pytest.raises(kj.ToolchainError, match="no Ascend target"):
+        with pytest.raises(kj.ToolchainError, match="not an Ascend target"):
             targets.parse(unknown, "arch=")
 
 

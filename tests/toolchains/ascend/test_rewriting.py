@@ -40,7 +40,7 @@ def test_a_placeholder_for_the_host_pass_is_no_kernel():
     text = (
         "#if __CCE_AICORE__ == 310\n__global__ void k(int* x) { run(x); }\n#else\n__global__ void k(int* x) {}\n#endif"
     )
-    with pytest.raises(kj.CompileError, match=r"k\.cpp:2: its guards leave k nothing"):
+    with pytest.raises(kj.CompileError, match=r"k\.cpp:2: its #if conditions leave k nothing"):
         choose(text, {2})
     assert choose(text, {4}) == 0
 

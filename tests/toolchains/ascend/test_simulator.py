@@ -108,7 +108,7 @@ def test_launches_in_headers_and_macros_halves_and_broken_constraints(project):
 @pytest.mark.parametrize(
     ("before", "body", "match"),
     [
-        ("", "const int i = block_idx;\n#if __CCE_AICORE__ == 310\nx[i] = 1;\n#endif", r"k\.cpp:6: its guards leave k nothing"),
+        ("", "const int i = block_idx;\n#if __CCE_AICORE__ == 310\nx[i] = 1;\n#endif", r"k\.cpp:6: its #if conditions leave k nothing"),
         ("#ifdef __DAV_C310__\n#define NEW\n#endif", "#ifdef NEW\nx[0] = 1;\n#else\n(void)x;\n#endif", "nothing to do"),
         ("", "#ifdef __DAV_C220_CUBE__\nx[0] = 1;\n#elif defined(__DAV_C220_VEC__)\nx[1] = 1;\n#endif", "different branches"),
         (WHICH_CORE, "if constexpr (kCube) x[0] = 1; else x[1] = 1;", "tells cube cores from vector cores"),

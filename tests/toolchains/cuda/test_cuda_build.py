@@ -213,7 +213,7 @@ def test_targets_build(arch):
 
 @pytest.mark.parametrize(
     ("arch", "match"),
-    [("banana", "no CUDA target. Write 90"), ("sm_70", "cannot build for sm_70.*75, 80"), ("80a", "sm_80a")],
+    [("banana", "not a CUDA target. Write 90"), ("sm_70", "cannot build for sm_70.*75, 80"), ("80a", "sm_80a")],
 )
 @pytest.mark.parametrize("compiler", ["auto", "nvrtc"])
 def test_a_bad_target_is_an_early_error(arch, match, compiler):

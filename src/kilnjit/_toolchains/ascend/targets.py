@@ -23,4 +23,4 @@ def parse(text: str, origin: str) -> tuple[str, ...]:
     for pattern, target in _SOCS.items():
         if re.fullmatch(pattern, text, re.I):
             return (target,)
-    raise ToolchainError(f"{origin} has {text!r}, which is no Ascend target that kilnjit knows. {ADVICE}")
+    raise ToolchainError(f"{origin} has {text!r}, which is not an Ascend target that kilnjit knows. {ADVICE}")

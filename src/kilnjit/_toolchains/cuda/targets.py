@@ -53,7 +53,7 @@ def parse(text: str, origin: str) -> tuple[str, ...]:
         match = re.fullmatch(_TARGET, word.lower())
         if not match:
             raise ToolchainError(
-                f"{origin} has {word!r}, which is no CUDA target. Write 90, 9.0, sm_90a or '8.0;9.0+PTX'."
+                f"{origin} has {word!r}, which is not a CUDA target. Write 90, 9.0, sm_90a or '8.0;9.0+PTX'."
             )
         prefix, major, minor, suffix, ptx = match.groups()
         number = int(major + minor)
