@@ -199,8 +199,8 @@ def _check_has_work(statements: Sequence[_Statement], chosen: _Pass, in_every_pa
     for item in statements:
         if is_lost_work(item) or (item.guarded and item in returns_on_every_core):
             raise CompileError(
-                f"{item.file}:{item.lines[0]}: its #if conditions leave {item.function} nothing to do. Check these: "
-                f"the simulator models the dav-2201 chip, where __CCE_AICORE__ is 220. {_OVERRIDE_ADVICE}"
+                f"{item.file}:{item.lines[0]}: its #if conditions leave {item.function} nothing to do. "
+                f"The simulator models the dav-2201 chip, where __CCE_AICORE__ is 220. {_OVERRIDE_ADVICE}"
             )
 
 
