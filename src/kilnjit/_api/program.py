@@ -139,7 +139,8 @@ class Program:
                 if entry_source == candidate_sources[-1]:
                     raise
         entry = binary.entry(base + arguments, overload)
-        # `name` may be a plain overload, with its types spelled differently. Use the plain binary, to share globals.
+        # `name` may spell a plain function's parameter types in another way. If so, use that function's binary, which
+        # holds the global variables.
         for plain_binary, plain_entry in plain:
             if entry.signature and _parameter_types(plain_entry) == _parameter_types(entry):
                 return plain_binary, plain_entry

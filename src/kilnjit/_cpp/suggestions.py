@@ -1,12 +1,12 @@
-"""Finds the declarations that may belong to a requested function. `confirmation.py` has the compiler test them.
+"""Suggests declarations from which to take a requested function's parameter names and defaults.
 
-The test repeats a declaration in the *glue*, the code that kilnjit appends to the source. It proves that the scope,
-name and types match the function. It cannot prove that the original declaration was compiled, since an #if may have
-skipped the original. So a declaration is suggested only in one of two cases:
+`confirmation.py` tests each one by repeating it in the *glue*, the code that kilnjit appends to the source. That proves
+that the scope, name and types match the function. It cannot prove that the original declaration was compiled, since an
+#if may have skipped the original. So a declaration is suggested only if one of these two conditions holds:
 
 - The declaration is *sure*: no #if can skip it, and no macro or #include can move it to another scope.
-- The text scan cannot have missed a declaration of that name. One of the suggestions is then the real one, so
-  anything on which they all agree is right.
+- The scan is known to have found every declaration of that name. The compiled one is then among them, so a detail
+  that they all share, such as a parameter's name, is right.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ class Search:
         if not sure.issuperset(found) and self._may_be_hidden(word, texts):
             found = [each for each in found if each in sure]
         suggestions = [self._suggestion(each, each in sure, is_only_overload=overload is None) for each in found]
-        # If the glue cannot repeat the #if around a prototype, the prototype may be inactive. Prefer a definition.
+        # If the glue cannot repeat a prototype's #if, we cannot tell whether it was compiled. Use a definition instead.
         pairs = list(zip(found, suggestions, strict=True))
         kept = [item for each, item in pairs if item.is_definition or self._conditions(each) is not None]
         if len(kept) < len(suggestions) and any(item.is_definition for item in kept):

@@ -14,7 +14,9 @@ _COMPLEX_PART_DTYPES = {"complex32": "float16", "complex64": "float32", "complex
 _ROUNDING = {"float16": 4e-3, "bfloat16": 3.2e-2, "float32": 2e-4, "float64": 1e-10}
 _FLOAT8_ROUNDING = 0.25
 _SAMPLE_COUNT = 1009  # Prime, so that the sampling stride is unlikely to line up with an array's rows.
-_MASK_FACTOR = 1024  # An absolute value over this many times the 2nd percentile is taken for a mask, such as -1e9.
+# An element counts as a fill value, like the -1e9 of an attention mask, if its absolute value exceeds the 2nd
+# percentile of all the absolute values by this factor.
+_MASK_FACTOR = 1024
 
 
 class Deviation(NamedTuple):

@@ -23,7 +23,7 @@ _TOOLKIT_LANDMARK = "cuda_runtime_api.h"
 # NVIDIA's headers have one of these words near the top. A user's own header in an NVIDIA folder does not.
 _NOTICES = (b"NVIDIA", b"LLVM", b"automatically generated")
 _NOTICE_BYTES = 2048
-# The only trusted header of the DeepGEMM library. Its #if for NVRTC only chooses between __host__ and __device__.
+# The only trusted header of the DeepGEMM library. It tests for NVRTC just to choose __host__ or __device__.
 _DEEP_GEMM_HEADER = "/deep_gemm/common/compile.cuh"
 
 
