@@ -44,7 +44,7 @@ PyMethodDef functions[] = {
     {"current_stream", stream_on_device, METH_O, "Return the stream that a launch with no arrays would use on a GPU."},
     {"dtype_of_format", dtype_of_format, METH_VARARGS, "Return the dtype of a buffer with this format and item size."},
     {"in_context", in_context, METH_VARARGS,
-     "Call function(device, context id) in the GPU context for launching kernels (for loading them, if for_loading)."},
+     "Call function(device, context id) in the GPU context that launches use, or with for_loading, that loads use."},
     {}};
 
 PyModuleDef definition = {

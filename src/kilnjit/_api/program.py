@@ -139,8 +139,8 @@ class Program:
                 if entry_source == candidate_sources[-1]:
                     raise
         entry = binary.entry(base + arguments, overload)
-        # `name` may spell a plain function's parameter types in another way. If so, use that function's binary, which
-        # holds the global variables.
+        # `name` may be a plain function under another spelling, such as `f(unsigned)` for `f(unsigned int)`. If so, use
+        # the plain binary, since the one just built has a separate copy of the global variables.
         for plain_binary, plain_entry in plain:
             if entry.signature and _parameter_types(plain_entry) == _parameter_types(entry):
                 return plain_binary, plain_entry

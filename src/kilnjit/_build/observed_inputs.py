@@ -38,7 +38,7 @@ class ObservedInputs:
         self._links = {**recipe.links, **toolchain.links}
         self.blind_spot = observation.blind_spot
         sources = {}
-        if len(recipe.sources) == 1:  # With several sources, this run only links their objects.
+        if len(recipe.sources) == 1:  # Several sources would have been compiled earlier, leaving only the link.
             sources = {source.path: source for source in recipe.sources if source.is_file}
 
         # Classify each path by what the build depends on: the path's content, its existence, or its absence.

@@ -1,8 +1,8 @@
 """Suggests declarations from which to take a requested function's parameter names and defaults.
 
-`confirmation.py` tests each one by repeating it in the *glue*, the code that kilnjit appends to the source. That proves
-that the scope, name and types match the function. It cannot prove that the original declaration was compiled, since an
-#if may have skipped the original. So a declaration is suggested only if one of these two conditions holds:
+`confirmation.py` copies each one into the *glue*, the code that kilnjit appends to the source. The compiler then checks
+that the copy has the function's scope, name and types. That cannot prove that the original was compiled, since an #if
+may have skipped it. So a declaration is suggested only if one of these two conditions holds:
 
 - The declaration is *sure*: no #if can skip it, and no macro or #include can move it to another scope.
 - The scan is known to have found every declaration of that name. The compiled one is then among them, so a detail
@@ -46,7 +46,7 @@ class Suggestion(NamedTuple):
 
 class Search:
     def __init__(self, texts: Sequence[bytes], nearest: Sequence[bytes], is_preprocessed: bool = False) -> None:
-        """Names used in default arguments are looked up only in `nearest`: the source and its nearest includes."""
+        """Search `texts`. To save time, look up the names in default arguments only in `nearest`, a smaller set."""
         self._texts = list(dict.fromkeys(texts))
         self._nearest = nearest
         self._is_preprocessed = is_preprocessed

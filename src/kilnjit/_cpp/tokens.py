@@ -9,8 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Iterator, Sequence
 
-# An unclosed comment matches to the end of the text, and an unclosed string to the end of its line. If they did not
-# match, the regex would rescan the rest of the text at each one, which takes quadratic time.
+# An unclosed comment matches to the end of the text, and an unclosed string to the end of its line. A regex that
+# required the closing delimiter would scan ahead and fail at every unclosed one, which takes quadratic time.
 COMMENT_OR_LITERAL = re.compile(
     r"//[^\n]*"  # line comment
     r"|/\*.*?(?:\*/|\Z)"  # block comment

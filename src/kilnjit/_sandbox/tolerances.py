@@ -14,9 +14,7 @@ _COMPLEX_PART_DTYPES = {"complex32": "float16", "complex64": "float32", "complex
 _ROUNDING = {"float16": 4e-3, "bfloat16": 3.2e-2, "float32": 2e-4, "float64": 1e-10}
 _FLOAT8_ROUNDING = 0.25
 _SAMPLE_COUNT = 1009  # Prime, so that the sampling stride is unlikely to line up with an array's rows.
-# An element counts as a fill value, like the -1e9 of an attention mask, if its absolute value exceeds the 2nd
-# percentile of all the absolute values by this factor.
-_MASK_FACTOR = 1024
+_MASK_FACTOR = 1024  # Values this many times larger than the smallest ones are fill values, like attention's -1e9.
 
 
 class Deviation(NamedTuple):
@@ -57,7 +55,7 @@ def of_rounding(dtype: str, expected: memoryview, rtol: float | None = None) -> 
     """Return an rtol and an atol that allow for summing in a different order.
 
     An element near zero results from larger terms cancelling, so atol scales with the typical element. "Typical" is the
-    lower quartile of the distinct absolute values. A median would not do: a mask such as -1e9 can fill most elements.
+    lower quartile of the distinct absolute values, ignoring fill values such as -1e9, which can be most of the array.
     """
     dtype = _COMPLEX_PART_DTYPES.get(dtype, dtype)
     if "float" not in dtype:
