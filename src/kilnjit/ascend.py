@@ -302,7 +302,7 @@ class _PtoFunction:
             if own_length < length:
                 raise self._error(
                     f"argument {names[at] or at + 1!r} has {own_length} elements, but {keyword} would be {length}, as "
-                    f"in the first tensor. If the sizes are meant to differ, pass {keyword}= yourself."
+                    f"in the first tensor. If the sizes are meant to differ, give {keyword}= yourself."
                 )
         return length
 

@@ -62,7 +62,7 @@ class Resolver:
         """Resolve one node of `whole`. `within` lists the `values=` names being expanded, to detect a cycle."""
         self._node_count += 1
         if depth > MAX_DEPTH or self._node_count > _MAX_NODES:
-            raise whole.error(f"with values= expanded, it exceeds {_MAX_NODES} operations or {MAX_DEPTH} levels.")
+            raise whole.error(f"with values= expanded, it has over {_MAX_NODES} operations or {MAX_DEPTH} levels.")
         match node.operation:
             case "name":
                 return self._name(node.name, whole, within, depth)
