@@ -13,6 +13,8 @@ PRELUDE = """
 namespace other { struct Tile0 { int stride = 0; }; }
 struct Base { int rows; };
 struct Zero { int value = 0; };
+constexpr int kTwo = 2;
+template <int...> constexpr int pick(bool is_picked, int value, int other = 0) { return is_picked ? value : other; }
 """
 # Each struct has the int `rows`, and then four bytes named `stride`, which get this value or are refused if left out.
 STRUCTS = {
@@ -29,6 +31,11 @@ STRUCTS = {
     "{ int rows = 1; int stride = rows == 77 ? 1 : 2; }": None,
     ": Base { FIELD(stride, JOIN(ro, ws)) }": None,
     "{ int rows, stride; constexpr NAME() : rows(1), stride(rows) {} }": None,
+    "{ int rows, stride; constexpr NAME() : rows(1), stride(pick(2 > 1, rows)) {} }": None,
+    "{ int rows = 1; int stride = pick(2 > 1, rows, 0); constexpr NAME() {} }": None,
+    "{ int rows = 1; int stride = 2 > 1 ? pick<1, kTwo, 3>(true, rows) : 0; constexpr NAME() {} }": None,
+    "{ int rows = 1; int stride = pick<(2 > 1), kTwo, 3>(true, rows); constexpr NAME() {} }": None,
+    "{ int rows, stride; constexpr NAME() : rows(1), stride(pick<1, 2>(true, 6)) {} }": 6,
     "{ int rows; int stride = 0; }": 0,
     "{ int rows; int stride{}; }": 0,
     "{ int rows; FIELD(stride, 0) }": 0,

@@ -1,7 +1,8 @@
 """Scans the source for field initialisers that use other fields, such as `int end = begin + 1;`.
 
-A caller who passes a struct as a dict must supply every such field. The scan is approximate, so it can only mark a
-field as required. Only the compiler's probes in `initializers.py` can mark a field as optional.
+A caller who passes a struct as a dict must supply every such field. For an aggregate, the compiler's probes in
+`initializers.py` find these fields too. For a class with a constructor, only this scan can. If the scan misses one,
+the omitted field keeps its value from the default constructor, as after `T value; value.begin = 5;` in C++.
 """
 
 from __future__ import annotations
@@ -76,11 +77,25 @@ def _without_functions(body: str) -> str:
 def _before(separator: str, text: str) -> str:
     """Return the text before the first separator that is outside all brackets.
 
-    Unlike `tokens.split`, this also counts the < and > of operators as brackets. A miscount usually returns too much
-    text, which is safe: at worst the caller must supply a field that could have been omitted.
+    `<` and `>` may be brackets or operators. If they do not pair up, return the whole text. Too much text is safe: at
+    worst the caller must supply a field that could have been omitted. `tokens.split` guesses, and may cut too early.
     """
-    for match in re.finditer(separator, text):
-        before = text[: match.start()]
-        if sum(map(before.count, "({[<")) == sum(map(before.count, ")}]>")):
-            return before
+    pattern = re.compile(separator)
+    depth = 0
+    open_angles = 0  # Counted only outside other brackets.
+    for index, character in enumerate(text):
+        if character in "([{":
+            depth += 1
+        elif character in ")]}":
+            depth -= 1
+        elif depth != 0:
+            continue
+        elif character == "<":
+            open_angles += 1
+        elif character == ">":
+            if open_angles == 0:
+                break
+            open_angles -= 1
+        elif open_angles == 0 and pattern.match(text, index):
+            return text[:index]
     return text
