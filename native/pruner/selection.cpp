@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "pruner/completion.h"
+#include "pruner/implicit_uses.h"
 #include "pruner/policy.h"
 #include "pruner/stubs.h"
 #include "pruner/worklist.h"
