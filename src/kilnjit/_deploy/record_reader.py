@@ -134,8 +134,8 @@ def _find_roots(build: RecordedBuild, record_folder: str) -> list[str]:
     unmoved = [_find_folder(place, place.path) for place in build.places]
     in_working_folder = [_find_folder(place, place.from_work) for place in build.places]
 
-    # The project has moved if the first two locations differ. If it has no source files to go by, it has moved if a
-    # recorded folder is missing.
+    # The project has moved if the path relative to the record file differs from the recorded path. If all its sources
+    # are inline, it counts as moved when a recorded folder is missing.
     has_moved = with_record[0] != unmoved[0] if source_files else not all(map(os.path.isdir, unmoved))
     candidates = [unmoved, in_working_folder]
     if has_moved:

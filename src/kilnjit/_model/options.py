@@ -67,7 +67,7 @@ class Options(NamedTuple):
 
     @property
     def meaning(self) -> tuple[object, ...]:
-        """Return the options that can change how the source is parsed, and so a variable's type or value, say."""
+        """Return the options that affect how the source is parsed. They can change a variable's type or value."""
         words = (*self.flags, *self.host_flags, *self.cpp_flags)
         relevant = tuple(word for word in words if not re.fullmatch(_KEEPS_THE_MEANING, word.text))
         return (self.include_dirs, self.defines, self.std, self.cutlass, self.nccl, relevant)

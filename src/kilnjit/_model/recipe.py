@@ -1,6 +1,6 @@
 """Defines the Recipe, which holds everything that a build is made from, as frozen data.
 
-These classes are named tuples and not dataclasses. Importing `dataclasses` would add 50% to start-up on a cache hit.
+These classes are named tuples, because importing `dataclasses` would slow start-up on a cache hit.
 """
 
 import itertools

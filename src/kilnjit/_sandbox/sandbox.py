@@ -168,7 +168,7 @@ def serve(answer: Callable[[Any, Device], object], warm_up: Callable[[Device], N
         )
         device.within(loop)
     except Error as error:
-        # With an identity (a unique device id), the parent has the device open. So it works, but cannot be shared.
+        # The parent passes an identity only for a device that it has opened. So the fault lies in sharing the device.
         unshared = CaptureError(f"the call's device cannot be opened by a second process: {error}")
         send(failure=unshared if identity else portable(error))
     os._exit(0)
