@@ -17,6 +17,12 @@ Enum enum_named(const char* name, const char* const (&names)[N]) {
   fail("LoadError", "kilnjit's compiled extension module does not know the name '%s'. Reinstall kilnjit.", name);
 }
 
+template <class Enum, size_t N>
+Enum enum_field(PyObject* object, const char* field, const char* const (&names)[N]) {
+  const Ref name = attribute(object, field);
+  return enum_named<Enum>(as_text(name.get()), names);
+}
+
 inline uint32_t as_size(PyObject* integer) { return static_cast<uint32_t>(as_integer(integer)); }
 inline uint32_t size_field(PyObject* object, const char* field) { return as_size(attribute(object, field).get()); }
 

@@ -22,8 +22,10 @@ PyObject* in_context(PyObject*, PyObject* args) {
 }
 
 PyObject* stream_on_device(PyObject*, PyObject* device) {
-  return guarded(
-      [&] { return PyLong_FromVoidPtr(current_stream(cuda::table, kNoArrays, static_cast<int>(as_integer(device)))); });
+  return guarded([&] {
+    const int index = static_cast<int>(as_integer(device));
+    return PyLong_FromVoidPtr(current_stream(cuda::table, kNoArrays, index));
+  });
 }
 
 PyObject* dtype_of_format(PyObject*, PyObject* args) {

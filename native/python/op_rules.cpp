@@ -17,7 +17,7 @@ Expression read_node(PyObject* node) {
   std::vector<Expression> operands = list_field(node, "operands", read_node);
   if (only_names_its_operand) return std::move(operands[0]);
   return {
-      .operation = enum_named<Operation>(as_text(attribute(node, "operation").get()), kOperationNames),
+      .operation = enum_field<Operation>(node, "operation", kOperationNames),
       .index = static_cast<int>(size_field(node, "position")),
       .number = as_integer(attribute(node, "number").get()),
       .operands = std::move(operands),
@@ -68,7 +68,7 @@ ArgumentRule read_argument_rule(PyObject* rule) { return ArgumentRule(rule); }
 }  // namespace
 
 ArgumentRule::ArgumentRule(PyObject* description)
-    : source(enum_named<Source>(as_text(attribute(description, "source").get()), kSourceNames)),
+    : source(enum_field<Source>(description, "source", kSourceNames)),
       index(size_field(description, "position")),
       constant(attribute(description, "constant")),
       items(list_field(description, "items", read_argument_rule)) {

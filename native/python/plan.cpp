@@ -23,7 +23,7 @@ DtypeSet dtypes_field(PyObject* object, const char* field) {
 
 Parameter read_parameter(PyObject* description) {
   Parameter parameter;
-  parameter.kind = enum_named<Kind>(as_text(attribute(description, "kind").get()), kKindNames);
+  parameter.kind = enum_field<Kind>(description, "kind", kKindNames);
   parameter.dtype = dtype_named(as_text(attribute(description, "dtype").get()));
   parameter.accepted_dtypes = dtypes_field(description, "accepted_dtypes");
   parameter.takes_description = flag_field(description, "takes_description");
@@ -73,7 +73,7 @@ PythonParameter read_details(PyObject* description) {
 
 Plan read_plan(PyObject* description) {
   const DeviceTable& table = table_of(attribute(description, "platform").get());
-  const auto entry_kind = enum_named<EntryKind>(as_text(attribute(description, "entry_kind").get()), kEntryKindNames);
+  const auto entry_kind = enum_field<EntryKind>(description, "entry_kind", kEntryKindNames);
   const Parameter result = read_parameter(attribute(description, "result").get());
   const Thunk thunk = thunk_field(description, "thunk");
   return Plan(table, entry_kind, result, list_field(description, "parameters", read_parameter),

@@ -35,9 +35,18 @@ def from_sources(
     if options.lineinfo or options.debug:
         origins = [_as_file(origin, options.applied_to(settings)) for origin in origins]
     options = _toolchains.get(backend_of(origins)).expand_options(options, settings)
-    backend = options.backend or backend_of(origins)
     is_linked = kind in ("shared", "executable") or links_device_code
+    recipe = _from_options(kind, origins, texts, options, is_linked)
+    if links_device_code and not recipe.is_relocatable:
+        recipe = recipe._replace(flags=(*recipe.flags, "-rdc=true"))
+    return recipe._replace(target=target)
 
+
+def _from_options(
+    kind: str, origins: Sequence[Origin], texts: Sequence[bytes], options: Options, is_linked: bool
+) -> Recipe:
+    """Sort the options' flags into a recipe's fields, and replace the user's folders with symlink names."""
+    backend = options.backend or backend_of(origins)
     links = _Links()
     sources = tuple(
         Source(links.source(origin), origin.lang, text) for origin, text in zip(origins, texts, strict=True)
@@ -78,7 +87,6 @@ def from_sources(
         roots=tuple(links.link_by_folder),
         files=tuple(links.files_in_flags),
         std=options.std,
-        target=target,
         features=tuple(name for name in FEATURES if getattr(options, name)),
         compiler=options.compiler,
         framework=framework,
@@ -88,8 +96,6 @@ def from_sources(
         count = len(among_compile_flags)
         flags_and_ignored = (*recipe.flags, *recipe.link_flags[:count])
         recipe = recipe._replace(flags=flags_and_ignored, link_flags=recipe.link_flags[count:])
-    if links_device_code and not recipe.is_relocatable:
-        recipe = recipe._replace(flags=(*recipe.flags, "-rdc=true"))
     return recipe
 
 

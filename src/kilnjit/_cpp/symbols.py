@@ -121,8 +121,10 @@ def _with_signature(
         return entry._replace(problem="it is a variable, a member function, or takes a variable number of arguments.")
     naming = confirmation.naming(confirmed)
     # cuComplex is a typedef of float2, so only the source's text tells them apart.
-    definitions_agree = naming and all(item.types == naming.types for item in confirmed if item.is_definition)
-    result, *types = type_table.read_table(table, naming.types if naming and definitions_agree else ())
+    spellings = naming.types if naming else ()
+    if any(item.types != spellings for item in confirmed if item.is_definition):
+        spellings = ()
+    result, *types = type_table.read_table(table, spellings)
     for position, size in enumerate(confirmation.array_sizes(confirmed, len(types))):
         if measured := by_name.get(f"kilnjit_target_{entry.tag}_{position}"):
             types[position] = type_table.read_type(by_name.binary.value(measured))

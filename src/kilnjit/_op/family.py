@@ -143,7 +143,8 @@ class Family(BaseFamily):
         self._is_overloaded = is_overloaded
         self.evident_dtypes = self._instantiation.dtypes
         self._variants: dict[tuple[int, ...], Variant] = {}
-        self.resolver = resolver = self._instantiation.resolver
+        resolver = self._instantiation.resolver
+        self.resolver = resolver
         self._late_conditions = [item for item in roles.spec.conditions if resolver.needs_compiler(item)]
         self.rules = FamilyRules(
             arrays=self._array_rules(),

@@ -10,6 +10,7 @@ from kilnjit._api.callables import Function, Kernel
 from kilnjit._api.program import Program
 from kilnjit._model import relocation, sources
 from kilnjit._model.formats.capture import SOURCES, Argument, Manifest
+from kilnjit._model.options import Options
 from kilnjit._model.sources import Origin, Sources
 from kilnjit._sandbox.capture.snapshot import VARIABLE_PREFIX
 from kilnjit.errors import CaptureError
@@ -22,6 +23,13 @@ def load_callable(
 
     `edited_source` replaces the source with the same file name. If none has that name, it replaces the function's file.
     """
+    origins, options = _sources_and_options(folder, manifest, edited_source)
+    program = Program(Sources(origins), options._replace(arch=arch))
+    callable_class = Kernel if manifest.launch else Function
+    return callable_class(program, name or manifest.name)
+
+
+def _sources_and_options(folder: str, manifest: Manifest, edited_source: str | None) -> tuple[list[Origin], Options]:
     if not manifest.recipe or len(manifest.sources) != len(manifest.recipe.sources):
         raise CaptureError(f"{folder} has no sources to build from.")
     recipe = manifest.recipe.to_recipe()
@@ -40,9 +48,7 @@ def load_callable(
         include_dirs = (os.path.dirname(edited_source), os.path.dirname(original.path), *options.include_dirs)
         options = options._replace(include_dirs=include_dirs)
         origins[index] = sources.from_paths(edited_source, original.lang)[0]
-    program = Program(Sources(origins), options._replace(arch=arch))
-    callable_class = Kernel if manifest.launch else Function
-    return callable_class(program, name or manifest.name)
+    return origins, options
 
 
 def build_for_capture(function: Function | Kernel, device: int | None, manifest: Manifest) -> tuple[Manifest, bytes]:

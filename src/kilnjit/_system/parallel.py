@@ -66,7 +66,8 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T], jobs: int) -> list[R
 
     if failures:
         # KeyboardInterrupt and SystemExit take precedence over ordinary errors.
-        raise next((failure for failure in failures if not isinstance(failure, Exception)), failures[0])
+        interruptions = [failure for failure in failures if not isinstance(failure, Exception)]
+        raise (interruptions or failures)[0]
     return [results[index] for index in range(len(items))]
 
 

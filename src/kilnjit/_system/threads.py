@@ -81,7 +81,9 @@ def _replace_unfinished_imports() -> None:
         is_needed = package in _LAZY_PACKAGES or package in sys.stdlib_module_names
         if not is_needed or getattr(weak_lock(), "owner", None) == get_ident():
             continue
-        if name in sys.modules and not getattr(getattr(sys.modules[name], "__spec__", None), "_initializing", False):
+        old_spec = getattr(sys.modules.get(name), "__spec__", None)
+        is_complete = name in sys.modules and not getattr(old_spec, "_initializing", False)
+        if is_complete:
             continue
         parent_name, _, own_name = name.rpartition(".")
         parent = sys.modules.get(parent_name)

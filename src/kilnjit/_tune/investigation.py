@@ -48,7 +48,8 @@ class Investigation:
     def run(self, untimed: list[Candidate], settles_others: bool) -> None:
         evidence, call = self._evidence, self._call
         start = time.monotonic()
-        untimed = untimed and self._build(untimed)
+        if untimed:
+            untimed = self._build(untimed)
         with progress.showing("tuning"):
             tried: list[Candidate] = []
             if untimed:
@@ -114,7 +115,7 @@ class Investigation:
 
     def _note_times(self, first: Candidate, results: dict[Candidate, RunResult]) -> None:
         self.has_timed = True
-        # Stored times may be for other sizes. To compare, scale the new times by `first`'s stored time / its new time.
+        # Stored times may be for other sizes. Scale the new times so that `first` gets its stored time.
         earlier = self._evidence.of(first).seconds
         scale = earlier / (results[first].seconds or earlier) if earlier else 1.0
         for candidate, result in results.items():
@@ -189,12 +190,14 @@ class Investigation:
             )
 
     def _drop(self, candidate: Candidate, result: RunResult) -> None:
-        problem, detail, disagrees_with = result.problem, result.detail, ""
+        is_faulty = not _is_refused_launch(result)
+        outcome = CandidateOutcome(problem=result.problem, detail=result.detail, is_faulty=is_faulty)
         if result.verdict in (Verdict.DIFFERS, Verdict.UNWRITTEN):
             reference = self._evidence.reference(self._call) or Candidate("function", "the reference", {})
             start = f"it disagrees with {reference.label}: "
-            problem, detail, disagrees_with = start + problem, start + (detail or problem), reference.name
-        outcome = CandidateOutcome(None, problem, disagrees_with, not _is_refused_launch(result), detail=detail)
+            problem = start + result.problem
+            detail = start + (result.detail or result.problem)
+            outcome = outcome._replace(problem=problem, detail=detail, disagrees_with=reference.name)
         self._evidence.outcomes[candidate.name] = outcome
         if outcome.is_faulty:
             self.faults.append(f"dropped {candidate.label}: {outcome.detail or outcome.problem}")

@@ -14,7 +14,7 @@ from kilnjit._model.signature import Default, Signature, Type
 
 JsonObject = dict[str, Any]
 
-# Name and type of the fields that need no conversion, in the order of the fields of Type, Default and Variable.
+# For Type, Default and Variable: the name and type of each field that needs no conversion.
 _TYPE = {"kind": str, "text": str, "dtype": str, "size": int, "align": int, "const": bool, "rank": int}
 _DEFAULT = {"position": int, "text": str, "symbol": str}
 _VARIABLE = {"name": str, "symbol": str, "is_state": bool}
@@ -37,7 +37,7 @@ def from_json(data: JsonObject) -> Report:
     uses = data.get("variable_uses")
     return Report(
         entries=tuple(map(_entry_from_json, data["entries"])),
-        variables=tuple(Variable(*_read(variable, _VARIABLE)) for variable in data["variables"]),
+        variables=tuple(Variable(**_read(variable, _VARIABLE)) for variable in data["variables"]),
         kernels=data["kernels"],
         command=tuple(data["command"]),
         log=data["log"],
@@ -60,10 +60,13 @@ def _type_to_json(type: Type) -> JsonObject:
 
 
 def type_from_json(data: JsonObject) -> Type:
-    elements = tuple(map(type_from_json, data.get("elements", ())))
-    is_reference = bool(data.get("is_reference"))
-    extent = field(data, "extent", int, 0)
-    return Type._make([*_read(data, _TYPE), elements, is_reference, extent, str(data.get("map_use", ""))])
+    return Type(
+        **_read(data, _TYPE),
+        elements=tuple(map(type_from_json, data.get("elements", ()))),
+        is_reference=bool(data.get("is_reference")),
+        extent=field(data, "extent", int, 0),
+        map_use=str(data.get("map_use", "")),
+    )
 
 
 def _entry_to_json(entry: EntryPoint) -> JsonObject:
@@ -115,16 +118,16 @@ def _default_to_json(default: Default) -> JsonObject:
 
 
 def _default_from_json(data: JsonObject) -> Default:
-    position, text, symbol = _read(data, _DEFAULT)
-    return Default(position, text, bytes.fromhex(field(data, "packed", str)), symbol)
+    packed = bytes.fromhex(field(data, "packed", str))
+    return Default(**_read(data, _DEFAULT), packed=packed)
 
 
 def _write(value: object, fields: Iterable[str]) -> JsonObject:
     return {name: getattr(value, name) for name in fields}
 
 
-def _read(data: JsonObject, fields: Mapping[str, type]) -> list[Any]:
-    return [field(data, name, expected) for name, expected in fields.items()]
+def _read(data: JsonObject, fields: Mapping[str, type]) -> JsonObject:
+    return {name: field(data, name, expected) for name, expected in fields.items()}
 
 
 def _optional_text(data: JsonObject, name: str) -> str | None:

@@ -35,7 +35,7 @@ from kilnjit.errors import CaptureError, Error, LaunchError
 
 _REFERENCE_POISON, _CANDIDATE_POISON = POISONS
 _SECONDS_EACH = 0.02  # How long to time a candidate, unless the request gives a count.
-_MAX_COPIED_INPUT_BYTES = 1 << 30
+_MAX_COPIED_INPUT_BYTES = 1 << 30  # A larger read-only input gets no second copy, and is compared on the host.
 
 _loaded: dict[bytes, Any] = {}  # Loaded binaries. On a device, requests share the process, so each binary loads once.
 _pool_of = functools.cache(AllocationPool)
@@ -80,9 +80,10 @@ class _LoadedRun:
 
     def changed_input(self) -> str | None:
         """Return the name of a read-only array that the call has changed, if there is one."""
-        patched = {*self._variables, *(pointer.region for pointer in self.run.pointers)}
+        pointer_tables = [pointer.region for pointer in self.run.pointers]
+        may_change = {*self.written, *self._variables, *pointer_tables}  # The sandbox itself writes the last two.
         for view in self.run.manifest.views:
-            if view.region not in self.written | patched and outputs.is_changed(self.buffers[view.region]):
+            if view.region not in may_change and outputs.is_changed(self.buffers[view.region]):
                 return self.run.names[view.name]
         return None
 
