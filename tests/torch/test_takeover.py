@@ -152,6 +152,45 @@ def test_rocm_goes_to_torch(project, monkeypatch):
     assert other_torch(OLD_PARAMETERS).load("rocm", [write(project, {"a.cpp": ""})]) == "torch"
 
 
+def private_arguments(**given):
+    """Return every argument of the installed torch's `_jit_compile`. Those that are not given are None."""
+    return {name: given.get(name) for name in inspect.signature(cpp_extension._jit_compile).parameters}
+
+
+def test_torchs_private_function_is_redirected(redirected, project):
+    sources = [str(write(project, {"a.cpp": module_source(4)}))]
+    arguments = private_arguments(name="private", sources=sources, build_directory=str(project), is_python_module=True)
+    assert cpp_extension._jit_compile(*arguments.values()).value() == 4
+    assert not (project / "build.ninja").exists()
+
+
+def test_a_private_call_for_another_torch_raises_the_error_that_gsplat_looks_for(redirected):
+    with pytest.raises(TypeError, match=r"_jit_compile\(\) missing"):
+        cpp_extension._jit_compile("private", [])
+
+
+def test_a_new_parameter_of_the_private_function_goes_to_torch_only_if_it_is_used(project):
+    newer = types.ModuleType("newer")
+    exec("def _jit_compile(name, sources, with_magic, is_python_module): return 'torch'", vars(newer))
+    _takeover.patch(newer)
+    sources = [write(project, {"a.cpp": module_source(5)})]
+    assert newer._jit_compile("newer_private", sources, None, True).value() == 5
+    assert newer._jit_compile("newer_private", sources, True, True) == "torch"
+
+
+def test_a_build_that_was_handed_to_torch_stays_with_torch(redirected, project, monkeypatch):
+    def fail(**_):
+        raise RuntimeError("torch's build")
+
+    monkeypatch.setattr(cpp_extension, "_write_ninja_file_and_build_library", fail)
+    # kilnjit refuses this inline source, but would accept the file main.cpp that torch makes of it.
+    with pytest.raises(RuntimeError, match="torch's build"):
+        cpp_extension.load_inline("handed_back", 'auto name = "cuda.cu";', no_implicit_headers=True)
+    sources = [str(write(project, {"a.cpp": module_source(6)}))]
+    arguments = private_arguments(name="later", sources=sources, build_directory=str(project), is_python_module=True)
+    assert cpp_extension._jit_compile(**arguments).value() == 6
+
+
 def test_wrong_calls_raise_torchs_errors(redirected):
     with pytest.raises(TypeError, match="unexpected keyword argument 'bogus'"):
         cpp_extension.load("wrong", [], bogus=1)

@@ -1,4 +1,4 @@
-"""Runs a call of torch's `load` or `load_inline` with kilnjit, keeping torch's build folder and exception types."""
+"""Runs a call of one of torch's build functions with kilnjit, keeping torch's build folder and exception types."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
 
@@ -15,10 +16,21 @@ from kilnjit._system import log
 from kilnjit.errors import ArgumentError, CompileError, LoadError, ToolchainError
 from kilnjit.torch import _extensions
 
+# kilnjit's function for each of torch's. Some projects, such as gsplat, call the private `_jit_compile` directly. Its
+# parameters have the same names as those of `load`.
+REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    "load": _extensions.load,
+    "load_inline": _extensions.load_inline,
+    "_jit_compile": _extensions.load,
+}
+
 _FLAG_LISTS = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
 _QUOTED_RELATIVE_PATH = r'"([^"\n/][^"\n]*)"'
 # torch's load_inline writes the sources to these files, so one source can #include the other. kilnjit cannot do that.
 _INLINE_FILES = {"main.cpp", "cuda.cu"}
+
+# True while this thread runs a call that kilnjit has handed back to torch.
+_torch_is_building = ContextVar("torch_is_building", default=False)
 
 
 class ExtensionBuildError(CompileError, RuntimeError):
@@ -35,6 +47,9 @@ class ExtensionLibraryError(LoadError, OSError):
 
 def call(original: FunctionType, args: Sequence[object], keywords: Mapping[str, object]) -> Any:
     """Build with kilnjit if it supports the call, or else with `original`, which is torch's own function."""
+    # torch's `load` and `load_inline` end by calling `_jit_compile`. Do not take back a build that was handed to them.
+    if original.__name__ == "_jit_compile" and _torch_is_building.get():
+        return original(*args, **keywords)
     try:
         bound = inspect.signature(original).bind(*args, **keywords)
     except TypeError:
@@ -54,11 +69,19 @@ def call(original: FunctionType, args: Sequence[object], keywords: Mapping[str, 
         raise error_type(str(error)) from None
     except (ArgumentError, ToolchainError) as error:
         log.say(f"torch builds {name} instead of kilnjit: {error}")
-    return original(*args, **keywords)
+    return _call_torch(original, args, keywords)
+
+
+def _call_torch(original: FunctionType, args: Sequence[object], keywords: Mapping[str, object]) -> Any:
+    token = _torch_is_building.set(True)
+    try:
+        return original(*args, **keywords)
+    finally:
+        _torch_is_building.reset(token)
 
 
 def _call_kilnjit(original: FunctionType, bound: inspect.BoundArguments) -> Any:
-    function: Callable[..., Any] = getattr(_extensions, original.__name__)
+    function = REPLACEMENTS[original.__name__]
     arguments = _as_arguments_of(function, bound)
     # Do not keep the cache in build_directory: callers often delete that folder, or make a new one for each build.
     given_folder = arguments["build_directory"]
@@ -81,6 +104,8 @@ def _as_arguments_of(function: Callable[..., Any], bound: inspect.BoundArguments
     given = {}
     for name, value in bound.arguments.items():
         default = bound.signature.parameters[name].default
+        if default is inspect.Parameter.empty:
+            default = None  # `_jit_compile` has few defaults. Its callers pass None for a feature that they do not use.
         is_default = type(value) is type(default) and value == default
         if name in signature.parameters or not is_default:
             given[name] = value

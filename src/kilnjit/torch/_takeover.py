@@ -1,4 +1,4 @@
-"""Redirects `load` and `load_inline` of torch.utils.cpp_extension to kilnjit, in this process and its children."""
+"""Redirects the build functions of torch.utils.cpp_extension to kilnjit, in this process and its children."""
 
 from __future__ import annotations
 
@@ -37,7 +37,9 @@ def use_for_cpp_extension(enabled: bool = True) -> None:
 
 def patch(module: ModuleType) -> None:
     """Redirect the functions of torch.utils.cpp_extension. In a child process, sitecustomize.py calls this."""
-    for name in ("load", "load_inline"):
+    for name in _redirected_calls.REPLACEMENTS:
+        if not hasattr(module, name):  # `_jit_compile` is private, so a later torch may drop it.
+            continue
         function = inspect.unwrap(getattr(module, name), stop=_is_redirected)
         if _is_redirected(function):
             continue
