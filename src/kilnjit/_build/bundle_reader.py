@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kilnjit import _toolchains
+from kilnjit import _devices, _toolchains
 from kilnjit._build import bundle_inputs, bundle_wrappers
 from kilnjit._cache import explain
 from kilnjit._model.artifact import Artifact
@@ -142,10 +142,43 @@ class Bundle:
         return folder_of(rest._replace(link_flags=(*ignored, *rest.link_flags)))
 
     def _find(self, recipe: Recipe, settings: Settings) -> Artifact | str:
+        entries = list(self._entries(self._folder_of(recipe)))
+        found = self._first_usable(entries, recipe, settings) if entries else ""
+        if isinstance(found, Artifact):
+            return found
+        from_other_torch = self._find_from_other_torch(recipe, settings) if _is_loaded_extension(recipe) else ""
+        if isinstance(from_other_torch, Artifact):
+            return from_other_torch
+        return found or from_other_torch or self._why_absent(recipe)
+
+    def _find_from_other_torch(self, recipe: Recipe, settings: Settings) -> Artifact | str:
+        """Look for the extension as an earlier torch built it. Return "" if no other torch has built it."""
+        related = [entry for folder in self._related_folders(recipe) for entry in self._entries(folder)]
+        if not related:
+            return ""
+        from kilnjit._build import bundle_stable_abi
+
+        facts = facts_of(recipe)
+        entries = [entry for entry in related if bundle_stable_abi.differ_only_in_torch(entry.facts, facts)]
+        why = ""
+        for built_with in bundle_stable_abi.torches_newest_first(entries):
+            why = bundle_stable_abi.why_incompatible(built_with, recipe)
+            if why:
+                continue
+            its_entries = [entry for entry in entries if entry.facts["framework"] == built_with]
+            found = self._first_usable(its_entries, recipe, settings)
+            if isinstance(found, str):
+                why = found
+                continue
+            why = bundle_stable_abi.why_unstable(built_with, found.binary, recipe)
+            if not why:
+                return found
+        return why
+
+    def _first_usable(self, entries: Sequence[BundleEntry], recipe: Recipe, settings: Settings) -> Artifact | str:
+        """Return the artifact of the best entry that suits this machine and its headers, or else say why none does."""
         links = bundle_inputs.links_of(recipe, settings)
-        entries = sorted(self._entries(self._folder_of(recipe)), key=lambda entry: len(entry.target))
-        if not entries:
-            return self._why_absent(recipe)
+        entries = sorted(entries, key=lambda entry: len(entry.target))
         targets = sorted({name for entry in entries for name in entry.target})
         why = f"has it only for {', '.join(targets)}"
         for entry in _with_usable_target(entries, recipe, settings):
@@ -187,11 +220,15 @@ class Bundle:
             return change
         return bundle_inputs.environment_change(recipe, self._json_blob(entry.headers), system, settings)
 
+    def _related_folders(self, recipe: Recipe) -> list[str]:
+        """Return the zip folders of all recipes that have this recipe's file names and entry points."""
+        request_folder = folder_of(recipe).rpartition("/")[0]
+        return [folder for folder in self._names_by_folder if folder.startswith(request_folder)]
+
     def _why_absent(self, recipe: Recipe) -> str:
         """Explain a miss by comparing the recipe with the closest entry for the same file names and entry points."""
-        request_folder = folder_of(recipe).rpartition("/")[0]
         facts = facts_of(recipe)
-        related = [folder for folder in self._names_by_folder if folder.startswith(request_folder)]
+        related = self._related_folders(recipe)
         differences = (
             explain.differences(entry.facts, facts, recipe.links)
             for folder in related[:_MAX_RELATED_FOLDERS]
@@ -202,9 +239,13 @@ class Bundle:
 
 
 def _with_usable_target(entries: Sequence[BundleEntry], recipe: Recipe, settings: Settings) -> Iterator[BundleEntry]:
-    """Yield the entries built for the recipe's target, then compatible entries, the newest architecture first."""
+    """Yield the entries built for the recipe's target, then other entries that suit the devices here.
+
+    Among those that a device can merely run, the newest architecture comes first.
+    """
     backend = _toolchains.get(recipe.backend)
     others = []
+    incomplete = []
     for entry in entries:
         if all(backend.covers_target(entry.target, target) for target in recipe.target):
             yield entry
@@ -212,7 +253,34 @@ def _with_usable_target(entries: Sequence[BundleEntry], recipe: Recipe, settings
             distance = backend.distance_to_device(entry.target, recipe.target[0])
             if distance is not None:
                 others.append((distance, entry))
+        else:
+            incomplete.append(entry)
     yield from (entry for _, entry in sorted(others, key=lambda pair: pair[0]))
+    if _is_loaded_extension(recipe):
+        yield from (entry for entry in incomplete if _has_code_for_visible_devices(entry, recipe))
+
+
+def _is_loaded_extension(recipe: Recipe) -> bool:
+    """Say whether the binary is a torch extension for this process, and so need only suit its torch and its devices."""
+    return recipe.is_extension and recipe.kind == "shared"
+
+
+def _has_code_for_visible_devices(entry: BundleEntry, recipe: Recipe) -> bool:
+    """Say whether each device here would run the same code from the entry as from a build for the recipe's targets."""
+    backend = _toolchains.get(recipe.backend)
+    # Listing the devices starts their driver, which is slow. So first rule out an entry with no listed architecture.
+    if all(backend.distance_to_device(entry.target, target) != 0 for target in recipe.target):
+        return False
+    serves_a_device = False
+    for device in _devices.for_recipe(recipe).visible_targets():
+        wanted = backend.code_for_device(recipe.target, device)
+        bundled = backend.code_for_device(entry.target, device)
+        is_same = len(bundled) == len(wanted) and all(backend.covers_target(bundled, target) for target in wanted)
+        if not is_same:
+            return False
+        if wanted:
+            serves_a_device = True
+    return serves_a_device
 
 
 def open_all(paths: Sequence[str]) -> Iterator[Bundle]:

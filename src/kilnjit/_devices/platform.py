@@ -115,6 +115,10 @@ class Platform:
         """Return a device's architecture as `arch=` would name it, or raise an Error if there is no device."""
         raise NotImplementedError
 
+    def visible_targets(self) -> list[str]:
+        """Return the `native_target` of each device that this process can use. Return [] if that is not known."""
+        return []
+
     def multiprocessor_count(self, device: int) -> int | None:
         """Return the device's multiprocessor count, which expressions in `kilnjit.op` can use as `sms`."""
         return None

@@ -67,6 +67,10 @@ class SymbolTable:
     def definitions(self) -> dict[str, int]:
         return {self._name(entry): index for index, entry in enumerate(self._entries()) if entry.section_index}
 
+    def undefined(self) -> list[str]:
+        """Return the names of the symbols that the binary expects other libraries to define."""
+        return [self._name(entry) for entry in self._entries() if entry.name_offset and not entry.section_index]
+
     def entry(self, index: int) -> Entry:
         return Entry._make(self._elf.unpack(_ENTRY, self._offset(index)))
 

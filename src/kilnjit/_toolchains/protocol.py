@@ -71,6 +71,10 @@ class Backend(Protocol[Tools]):
         """Return the device's architecture number minus that of the newest runnable target. None if no target runs."""
         return 0 if device_target in built_for else None
 
+    def code_for_device(self, built_for: Sequence[str], device_target: str) -> list[str]:
+        """Return the code in a binary that the device would run, as targets. Several mean that it may run any one."""
+        return [device_target] if device_target in built_for else []
+
     def common_devices(self) -> list[str]:
         """Return the targets of the devices that a report on a bundle of prebuilt binaries should mention."""
         return []

@@ -8,6 +8,7 @@ from kilnjit import _core
 from kilnjit._devices.cuda import loader
 from kilnjit._devices.platform import Platform
 from kilnjit._toolchains.cuda import toolkits
+from kilnjit.errors import Error
 
 if TYPE_CHECKING:
     from collections.abc import Collection
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from kilnjit._system.settings import Settings
     from kilnjit._toolchains.doctor import Check
     from kilnjit._toolchains.toolchain import ProbeCache
-    from kilnjit.errors import Error
 
 
 class CudaPlatform(Platform):
@@ -72,6 +72,14 @@ class CudaPlatform(Platform):
         from kilnjit._devices.cuda import driver
 
         return str(driver.capability(driver.current_device() if device is None else device))
+
+    def visible_targets(self) -> list[str]:
+        from kilnjit._devices.cuda import driver
+
+        try:
+            return [self.native_target(device) for device in range(driver.device_count())]
+        except Error:  # There is no driver, or no GPU.
+            return []
 
     def multiprocessor_count(self, device: int) -> int:
         from kilnjit._devices.cuda import driver

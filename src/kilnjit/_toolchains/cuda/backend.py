@@ -73,6 +73,9 @@ class CudaBackend(Backend[CudaCompiler]):
         runnable = [targets.number_of(target) for target in built_for if targets.runs_on(target, capability)]
         return capability - max(runnable) if runnable else None
 
+    def code_for_device(self, built_for: Sequence[str], device_target: str) -> list[str]:
+        return targets.code_run_on(built_for, targets.number_of(device_target))
+
     def common_devices(self) -> list[str]:
         return list(map(str, targets.COMMON_GPUS))
 

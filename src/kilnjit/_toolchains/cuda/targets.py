@@ -86,6 +86,22 @@ def runs_on(target: str, capability: int) -> bool:
     return number // 10 == capability // 10 and number not in _TEGRA and capability not in _TEGRA
 
 
+def code_run_on(targets: Sequence[str], capability: int) -> list[str]:
+    """Return the code that a GPU would run from a binary for these targets. Here `90+PTX` means only the PTX.
+
+    The driver takes the newest machine code that fits, or else the newest PTX. If the newest architecture has several
+    forms, such as `100` and `100f`, they are all returned.
+    """
+    machine_code = {target.removesuffix("+PTX") for target in targets if _has_machine_code(target, targets)}
+    ptx = {target for target in targets if target.endswith("+PTX")}
+    for candidates in (machine_code, ptx):
+        runnable = [target for target in candidates if runs_on(target, capability)]
+        if runnable:
+            newest = max(map(number_of, runnable))
+            return sorted(target for target in runnable if number_of(target) == newest)
+    return []
+
+
 def needs_fatbin(targets: Sequence[str]) -> bool:
     """Say whether the targets need a fatbin. A cubin holds machine code for only one architecture, and no PTX."""
     return len(targets) > 1 or "+" in targets[0]
@@ -113,8 +129,7 @@ def gencodes(targets: Sequence[str], lto: bool) -> list[str]:
         name = target.removesuffix("+PTX")
         embeds_ptx = name != target
         codes = []
-        # `9.0+PTX` parses to `90a` and `90+PTX`. Since sm_90a code is already built, skip sm_90 and add only the PTX.
-        if not (embeds_ptx and f"{name}a" in targets):
+        if _has_machine_code(target, targets):
             codes.append(f"sm_{name}")
             if lto:
                 codes.append(f"lto_{name}")
@@ -122,6 +137,12 @@ def gencodes(targets: Sequence[str], lto: bool) -> list[str]:
             codes.append(f"compute_{name}")
         flags += [f"-gencode=arch=compute_{name},code={code}" for code in codes]
     return list(dict.fromkeys(flags))
+
+
+def _has_machine_code(target: str, targets: Sequence[str]) -> bool:
+    # `9.0+PTX` parses to `90a` and `90+PTX`. Since sm_90a code is already built, `90+PTX` adds only the PTX.
+    name = target.removesuffix("+PTX")
+    return name == target or f"{name}a" not in targets
 
 
 def _split(text: str, generations: dict[str, str]) -> list[str]:
