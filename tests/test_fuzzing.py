@@ -195,7 +195,7 @@ def fuzz_record(folder):
 
     def attempt(rng):
         path = str(write(folder, {"damaged.jsonl": damaged_document(rng, rng.choice(lines))}))
-        items, found = record_reader.read(path)
+        items, _, found = record_reader.read(path)
         for item in items:
             record_reader.recipe_of(item, path, settings.read()).facts()
         for choice in found:

@@ -14,10 +14,10 @@ SOURCE = ROOT / "src"
 # Each of these may import only those before it. `kilnjit` is the root's own `__init__.py`.
 LAYERS = """
     errors _core _system _model _cpp _toolchains _devices _call _cache _build _variables _api _sandbox _op _tune _jax
-    _operator _deploy ascend torch _cli kilnjit __main__
+    _operator _deploy _kernel_server _packages ascend torch _cli kilnjit __main__
 """.split()
 # These are about one vendor's framework or tools by their nature.
-PUBLIC_FOR_A_VENDOR = ("ascend", "torch")
+PUBLIC_FOR_A_VENDOR = ("ascend", "torch", "_packages")
 VENDOR_FOLDER = r"kilnjit\._(?:toolchains|devices)\.(?:cuda|ascend|triton)\b"
 DEVICE_WORD = r"(?i)(cuda|gpu|npu|ascend|triton|cubin|fatbin|managed|sm)(_\w+)?"
 NATIVE = {path.relative_to(ROOT / "native").as_posix(): path.read_text() for path in ROOT.glob("native/**/*.[ch]*")}

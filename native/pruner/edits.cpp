@@ -51,6 +51,9 @@ std::string replacement(Edit edit, const std::string& spelling) {
   }
 }
 
+// Say whether to mark the text as a system header's, which silences warnings. Pruning a library would cause some.
+bool is_quiet(const Marker& marker) { return marker.is_system || marker.is_library; }
+
 class Writer {
  public:
   explicit Writer(const Unit& unit) : unit_(unit) {}
@@ -62,7 +65,7 @@ class Writer {
     start_line();
   }
 
-  void write_token(Position at, Edit edit) {
+  void write_token(Position at, Edit edit, std::string_view before, std::string_view after) {
     const Token& token = unit_.tokens[at];
     move_to(token.marker, token.line);
     // Copy the spaces before the token, to keep its column in error messages.
@@ -73,11 +76,13 @@ class Writer {
     if (begin == token.offset && !follows_directly && !is_line_start()) text += ' ';
 
     const std::string_view spelling = unit_.spelling(at);
+    text += before;
     if (edit == Edit::kKeep) {
       text += spelling;
     } else {
       text += replacement(edit, std::string(spelling));
     }
+    text += after;
     line_ += std::ranges::count(spelling, '\n');
     last_end_ = token.offset + token.length;
   }
@@ -95,7 +100,7 @@ class Writer {
   void move_to(uint32_t marker_index, uint32_t line) {
     const Marker& marker = unit_.markers[marker_index];
     const bool is_same_file =
-        marker_ && marker_->is_system == marker.is_system && marker_->quoted_file == marker.quoted_file;
+        marker_ && is_quiet(*marker_) == is_quiet(marker) && marker_->quoted_file == marker.quoted_file;
     if (is_same_file && line >= line_ && line - line_ <= kMaxBlankLines) {
       while (line_ < line) start_line();
       return;
@@ -104,7 +109,7 @@ class Writer {
     // Write a line marker. Omit the flags for entering and leaving a file, which no longer pair up after pruning.
     text += "# " + std::to_string(line) + " ";
     text += marker.quoted_file;
-    text += marker.is_system ? " 3\n" : "\n";
+    text += is_quiet(marker) ? " 3\n" : "\n";
     marker_ = &marker;
     line_ = line;
   }
@@ -122,17 +127,23 @@ bool is_attached(const Directive& directive) {
 
 }  // namespace
 
-std::string write_unit(const Unit& unit, const Edits& edits) {
+std::string write_unit(const Unit& unit, const Edits& edits, const std::vector<Range>& marked) {
   Writer writer(unit);
   // Compilers read the main file's name from the first line marker.
   if (unit.markers.size() > 1) writer.text = "# 1 " + std::string(unit.markers[1].quoted_file) + "\n";
   auto directive = unit.directives.begin();
+  auto body = marked.begin();
   for (Position at = unit.all.begin; at <= unit.all.end; ++at) {
     const bool is_kept = edits[at] != Edit::kDrop;
     for (; directive != unit.directives.end() && directive->next_token == at; ++directive) {
       if (is_kept || !is_attached(*directive)) writer.write_directive(*directive);
     }
-    if (is_kept) writer.write_token(at, edits[at]);
+    if (!is_kept) continue;
+    while (body != marked.end() && body->end <= at) ++body;
+    const bool is_marked = body != marked.end() && edits[body->begin] != Edit::kToSemicolon;
+    const bool begins = is_marked && at == body->begin;
+    const bool ends = is_marked && (at + 1 == body->end || (begins && edits[at] == Edit::kToEmptyBody));
+    writer.write_token(at, edits[at], begins ? " __kilnjit_begin" : "", ends ? "__kilnjit_end " : "");
   }
   return writer.text + "\n";
 }

@@ -30,6 +30,7 @@ inline void keep_range(Edits& edits, Range range) {
 }
 
 // Apply the edits, and return preprocessed C++ in which each token keeps its original file and line.
-std::string write_unit(const Unit& unit, const Edits& edits);
+// Write `__kilnjit_begin` and `__kilnjit_end` around what remains of each body in `marked`, which must be in order.
+std::string write_unit(const Unit& unit, const Edits& edits, const std::vector<Range>& marked);
 
 }  // namespace kilnjit::pruner

@@ -8,6 +8,10 @@
 //   --keep NAME       Keep every declaration named NAME.
 //   --globals FILE    For each name in FILE, keep its declarations in the global namespace.
 //   --all-bodies      Never remove the body of a kept function.
+//   --keep-all        Drop nothing.
+//   --mark-kernels    Write `__kilnjit_begin` before each kernel's body, and `__kilnjit_end` after it.
+//   --library-names FILE
+//                     Write each identifier that occurs in a library's header to FILE, one per line.
 //   --support NAME    Use a *support unit*: an object file, compiled once, that defines common inline functions
 //                     (support.h). Remove the bodies of the functions listed in the file NAME.functions. Print
 //                     `NAME needed` if the output must be linked with that object file, and `NAME usable` if not.
@@ -23,6 +27,7 @@
 #include <span>
 
 #include "pruner/edits.h"
+#include "pruner/kernel_bodies.h"
 #include "pruner/selection.h"
 
 namespace kilnjit::pruner {
@@ -67,9 +72,31 @@ Support read_support(const std::string& name) {
   return support;
 }
 
+std::string library_names(const Unit& unit) {
+  std::vector<bool> is_listed(unit.word_count());
+  std::string names;
+  for (Position at = unit.all.begin; at < unit.all.end; ++at) {
+    if (!unit.is_identifier(at) || !unit.is_library(at) || is_listed[unit.word(at)]) continue;
+    is_listed[unit.word(at)] = true;
+    names += unit.spelling(at);
+    names += '\n';
+  }
+  return names;
+}
+
+Selection everything(const Unit& unit) {
+  Selection selection;
+  selection.edits.resize(unit.tokens.size(), Edit::kDrop);
+  keep_range(selection.edits, unit.all);
+  return selection;
+}
+
 void run(const std::vector<std::string>& arguments) {
   Options options;
   Libraries libraries;
+  bool keeps_all = false;
+  bool marks_kernels = false;
+  std::string names_file;
   size_t next = 0;
   while (arguments.at(next).starts_with("--")) {
     const std::string& option = arguments[next++];
@@ -83,6 +110,12 @@ void run(const std::vector<std::string>& arguments) {
       for (const std::string& name : read_lines(arguments.at(next++))) options.global_names.insert(name);
     } else if (option == "--all-bodies") {
       options.keeps_all_bodies = true;
+    } else if (option == "--keep-all") {
+      keeps_all = true;
+    } else if (option == "--mark-kernels") {
+      marks_kernels = true;
+    } else if (option == "--library-names") {
+      names_file = arguments.at(next++);
     } else if (option == "--support") {
       options.supports.push_back(read_support(arguments.at(next++)));
     } else if (option == "--make-support") {
@@ -98,8 +131,9 @@ void run(const std::vector<std::string>& arguments) {
   if (inputs.empty()) throw std::runtime_error("no input file was given");
 
   Unit unit(read_files(inputs), libraries);
-  const Selection selection = select(unit, options);
-  write_file(output, write_unit(unit, selection.edits));
+  const Selection selection = keeps_all ? everything(unit) : select(unit, options);
+  write_file(output, write_unit(unit, selection.edits, marks_kernels ? kernel_bodies(unit) : std::vector<Range>()));
+  if (!names_file.empty()) write_file(names_file, library_names(unit));
   for (const auto& [name, is_needed] : selection.usable_support)
     std::cout << name << (is_needed ? " needed\n" : " usable\n");
   for (const Fingerprint function : selection.supported_functions) std::cout << function << "\n";

@@ -18,11 +18,11 @@ from kilnjit._model.artifact import Artifact
 from kilnjit._model.formats import bundle as bundle_format
 from kilnjit._model.formats import report as report_format
 from kilnjit._model.formats.bundle import BundleEntry, facts_of, folder_of
-from kilnjit._model.recipe import Recipe
-from kilnjit._system import file_state, trust
+from kilnjit._model.recipe import FROM_DEVICE_TEXT, Recipe
+from kilnjit._system import environment, file_state, trust
 from kilnjit._system.paths import StrPath, absolute_path, is_inside
 from kilnjit._system.run_paths import with_run_paths
-from kilnjit._system.settings import Settings, added_bundles
+from kilnjit._system.settings import ADDED_BUNDLES_VARIABLE, Settings, added_bundles
 from kilnjit._toolchains.host import toolchain as host
 from kilnjit.errors import LoadError
 
@@ -211,6 +211,8 @@ class Bundle:
         return ""
 
     def _environment_change(self, entry: BundleEntry, recipe: Recipe, settings: Settings) -> str:
+        if FROM_DEVICE_TEXT in recipe.modes:  # The text is already preprocessed, and the flags are part of it.
+            return ""
         wrapped = bundle_wrappers.present(recipe, settings)
         if not wrapped and not bundle_inputs.environment_affects_builds(settings):
             return ""
@@ -293,6 +295,7 @@ def add_bundle(path: StrPath) -> None:
     if path not in added_bundles:
         next(open_all([path]))  # Report a bad bundle here, and not at some later call.
         added_bundles.append(path)
+        environment.change(ADDED_BUNDLES_VARIABLE, "\n".join(added_bundles))
 
 
 @functools.lru_cache(64)

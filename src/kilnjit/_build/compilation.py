@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from kilnjit import _toolchains
-from kilnjit._build import clock_macros
+from kilnjit._build import clock_macros, job_limit
 from kilnjit._build.lookup import KeyedRecipe, upload
 from kilnjit._build.observed_inputs import ObservedInputs
 from kilnjit._build.retries.stages import WorkspaceRetries
@@ -110,6 +110,7 @@ class Compilation:
         """Compile, and return the output and the files read. On failure, attach those files to the CompileError."""
         toolchain = self._toolchain
         with Workspace(recipe, toolchain, settings) as workspace:
+            workspace.slots = job_limit.MachineSlots(recipe, self._store)
             workspace.stages = stages
             workspace.retries = WorkspaceRetries(workspace)
             if recipe.roots:

@@ -109,7 +109,7 @@ class Dispatcher:
         first = recipes[0]
         tree = self._tree_for(first, settings)
         # Debug line information must contain this machine's paths, so such builds stay local.
-        if first.has_line_info or tree.is_too_large:
+        if first.has_real_paths or tree.is_too_large:
             return []
         keyed = lookup.key_as_built(first, store)
         relocated = tuple(recipe._replace(roots=tree.roots, compiler=keyed.recipe.compiler) for recipe in recipes)

@@ -1,32 +1,68 @@
-"""Decides how many compilers this process may run at once, from MAX_JOBS, the cores and the free memory."""
+"""Decides how many compilers may run at once, from MAX_JOBS, the cores and the free memory."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import os
 import re
+import time
+from collections.abc import Iterator
 
 from kilnjit import _toolchains
-from kilnjit._model.recipe import Recipe
+from kilnjit._cache.store import Store
+from kilnjit._model.recipe import FROM_DEVICE_TEXT, Recipe
+from kilnjit._system import parallel
+from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
 
 _DEFAULT_BYTES = 1 << 30
 _CUTLASS_BYTES = 8 << 30  # Heavy CUTLASS variants reach 3 to 8 GB under nvcc.
 _UNLIMITED_BYTES = 1 << 62
+_SLOT_POLL_SECONDS = 0.05
+
+
+class MachineSlots:
+    """Implements the `Slots` protocol of `_toolchains/workspace.py`. A slot is a lock in the cache."""
+
+    def __init__(self, recipe: Recipe, store: Store) -> None:
+        self._recipe = recipe
+        self._store = store
+
+    @functools.cached_property
+    def count(self) -> int:
+        return for_parts(self._recipe, self._store.settings)
+
+    @contextlib.contextmanager
+    def one(self) -> Iterator[None]:
+        names = [f"slot-{digest_of([os.uname().nodename, index])}" for index in range(self.count)]
+        end = time.monotonic() + self._store.settings.timeout
+        while time.monotonic() < end:
+            for name in names:
+                with self._store.claim(name, self._recipe.label, wait=False) as is_claimed:
+                    if is_claimed:
+                        yield
+                        return
+            parallel.check_cancelled()
+            time.sleep(_SLOT_POLL_SECONDS)
+        yield  # The holders seem to be stuck.
 
 
 def bytes_for(recipe: Recipe) -> int:
     """Estimate how much memory one compiler needs for this recipe."""
     if _uses_cutlass(recipe):
         return _CUTLASS_BYTES
-    has_libraries = any(flag.startswith(("-I", "-isystem")) for flag in (*recipe.preprocessor, *recipe.flags))
+    has_folders = any(flag.startswith(("-I", "-isystem")) for flag in (*recipe.preprocessor, *recipe.flags))
+    has_libraries = has_folders or FROM_DEVICE_TEXT in recipe.modes
     return _toolchains.get(recipe.backend).memory_with_libraries() if has_libraries else _DEFAULT_BYTES
 
 
 def for_parts(recipe: Recipe, settings: Settings) -> int:
     """Return how many of a recipe's sources to compile at once."""
     value = settings.get("MAX_JOBS")
-    if recipe.framework and not (value.isdecimal() and int(value)):  # torch ignores a zero or non-numeric MAX_JOBS.
+    is_for_torch = recipe.framework or recipe.modes
+    if is_for_torch and not (value.isdecimal() and int(value)):  # torch ignores a zero or non-numeric MAX_JOBS.
         settings = settings.without("MAX_JOBS")
     return max_compilers(settings, bytes_for(recipe))
 

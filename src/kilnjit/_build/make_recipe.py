@@ -10,7 +10,7 @@ from kilnjit import _toolchains
 from kilnjit._cache.folders import SOURCES
 from kilnjit._model import flags
 from kilnjit._model.options import Options
-from kilnjit._model.recipe import FEATURES, LINK_PREFIX, TEXT_FOLDER, Recipe, Source
+from kilnjit._model.recipe import FEATURES, LINK_PREFIX, TEXT_FOLDER, VERBATIM, Recipe, Source
 from kilnjit._model.sources import Origin, backend_of
 from kilnjit._system.hashing import digest
 from kilnjit._system.settings import Settings
@@ -34,7 +34,8 @@ def from_sources(
     """
     if options.lineinfo or options.debug:
         origins = [_as_file(origin, options.applied_to(settings)) for origin in origins]
-    options = _toolchains.get(backend_of(origins)).expand_options(options, settings)
+    if VERBATIM not in options.modes:
+        options = _toolchains.get(backend_of(origins)).expand_options(options, settings)
     is_linked = kind in ("shared", "executable") or links_device_code
     recipe = _from_options(kind, origins, texts, options, is_linked)
     if links_device_code and not recipe.is_relocatable:
@@ -90,6 +91,7 @@ def _from_options(
         features=tuple(name for name in FEATURES if getattr(options, name)),
         compiler=options.compiler,
         framework=framework,
+        modes=options.modes,
     )
     if framework and is_linked:
         # In torch's own builds, link flags among the compile flags never reach the linker. So move them back.

@@ -8,13 +8,21 @@ import json
 import os
 import re
 import threading
+from collections.abc import Sequence
 
 from kilnjit._cache.folders import SOURCES
 from kilnjit._model.formats import choice as choice_format
 from kilnjit._model.formats import json_data
 from kilnjit._model.formats.choice import Choice
 from kilnjit._model.formats.recipe import StoredRecipe
-from kilnjit._model.formats.record import FORMAT, LINE_START, RecordedBuild, RecordedFolder, site_folders
+from kilnjit._model.formats.record import (
+    FORMAT,
+    LINE_START,
+    RecordedBuild,
+    RecordedFolder,
+    RecordedKernel,
+    site_folders,
+)
 from kilnjit._model.recipe import Recipe, Source
 from kilnjit._system import log
 from kilnjit._system.hashing import digest, digest_of
@@ -35,6 +43,13 @@ def add_recipe(path: str, recipe: Recipe) -> None:
     stored = StoredRecipe.of(recipe._replace(sources=sources))
     folders = tuple(_recorded_folder(root, writer.path) for root in recipe.roots)
     writer.add("item", json_data.of(RecordedBuild(stored, folders)))
+
+
+def add_kernel(path: str, library: str, source: str, symbol: str, devices: Sequence[str]) -> None:
+    writer = _writer(path)
+    folder, name = os.path.split(absolute(library))
+    kernel = RecordedKernel(name, _recorded_folder(folder, writer.path), source, symbol, tuple(devices))
+    writer.add("kernel", json_data.of(kernel))
 
 
 def add_choice(path: str, choice: Choice) -> None:

@@ -17,8 +17,8 @@ CHOICES = "choices"
 
 # A key is named "<digest of build kind, entry points and file names>-<digest of everything that affects the build>".
 KEY_NAME = r"[0-9a-f]{8}-[0-9a-f]{32}"
-# A lock is named for its key, or else "probe-<digest>", "batch-<digest>" or "tuning-<digest>".
-LOCK_NAME = rf"{KEY_NAME}|(probe|batch|tuning)-[0-9a-f]{{32}}"
+# A lock is named for its key, or else "probe-<digest>", "batch-<digest>", "slot-<digest>" or "tuning-<digest>".
+LOCK_NAME = rf"{KEY_NAME}|(probe|batch|slot|tuning)-[0-9a-f]{{32}}"
 # A hint is named "stamps-<digest of entry>-<digest of machine and folders>", or "<kind>-<digest>".
 HINT_NAME = r"(stamps-[0-9a-f]{32}|probe|fallback|device-link)-[0-9a-f]{32}"
 

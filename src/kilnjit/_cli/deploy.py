@@ -15,41 +15,55 @@ from kilnjit._build.bundle_reader import Bundle
 from kilnjit._cli.output import AsJson, argument, print_json, print_table, repeatable, size_text
 from kilnjit._deploy import coverage, ray_executor
 from kilnjit._deploy.prebuild import prebuild as prebuild_records
+from kilnjit.errors import ArgumentError
 
 _STDOUT = 1
 _STDERR = 2
 
-Records = Annotated[list[str], argument("Build logs, written by running a program with KILNJIT_RECORD=FILE.")]
+Packages = Annotated[
+    list[str] | None, repeatable("--package", help="A package from `kilnjit install`, to build all its kernels.")
+]
+Records = Annotated[list[str] | None, argument("Build logs, written by running a program with KILNJIT_RECORD=FILE.")]
 Arches = Annotated[list[str] | None, repeatable("--arch", help="An arch to build for.", show_default="as recorded")]
 Jobs = Annotated[int | None, typer.Option("-j", "--jobs", help="The most builds at once.", min=1, show_default=False)]
 Ray = Annotated[str | None, typer.Option("--ray", help="Build on the Ray cluster at this address.", metavar="ADDRESS")]
 
 
 def prebuild(
-    records: Records, arch: Arches = None, jobs: Jobs = None, ray: Ray = None, as_json: AsJson = False
+    records: Records = None,
+    package: Packages = None,
+    arch: Arches = None,
+    jobs: Jobs = None,
+    ray: Ray = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Build and cache everything that a program logged to KILNJIT_RECORD. No GPU is needed."""
-    _prebuild_and_report(records, arch, jobs, ray, output=None, as_json=as_json)
+    """Build and cache everything that a program logged to KILNJIT_RECORD, or a package's kernels. No GPU is needed."""
+    _prebuild_and_report(records, package, arch, jobs, ray, output=None, as_json=as_json)
 
 
 def bundle(
-    records: Records,
     output: Annotated[str, typer.Option("-o", "--output", help="The file to write, such as kernels.kjb.")],
+    records: Records = None,
+    package: Packages = None,
     arch: Arches = None,
     jobs: Jobs = None,
     ray: Ray = None,
     as_json: AsJson = False,
 ) -> None:
     """Do what `prebuild` does, and also write the binaries to one archive, for machines that have no compiler."""
-    _prebuild_and_report(records, arch, jobs, ray, output=output, as_json=as_json)
+    _prebuild_and_report(records, package, arch, jobs, ray, output=output, as_json=as_json)
 
 
 def _prebuild_and_report(
-    records: list[str], arch: list[str] | None, jobs: int | None, ray: str | None, output: str | None, as_json: bool
+    records: Records, packages: Packages, arch: Arches, jobs: Jobs, ray: Ray, output: str | None, as_json: bool
 ) -> None:
+    if not (records or packages):
+        raise ArgumentError("there is nothing to build. Give a record file, or --package NAME.")
     with _stdout_to_stderr(), contextlib.ExitStack() as stack:
         executor = stack.enter_context(ray_executor.RayExecutor(ray)) if ray else None
-        prebuilt = prebuild_records(records, arch=arch or (), jobs=jobs, executor=executor, bundle=output)
+        prebuilt = prebuild_records(
+            records or (), package=packages or (), arch=arch or (), jobs=jobs, executor=executor, bundle=output
+        )
     if as_json:
         path = {"path": os.path.abspath(output)} if output else {}
         print_json({**dataclasses.asdict(prebuilt), **path})

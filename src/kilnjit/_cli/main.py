@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kilnjit._cli import build, cache, captures, deploy, doctor, inspect, run
+from kilnjit._cli import build, cache, captures, deploy, doctor, inspect, packages, run
 from kilnjit._cli.output import print_json
 from kilnjit._system import package
 from kilnjit.errors import ArgumentError, Error
@@ -40,6 +40,8 @@ app.command()(build.build)
 app.command()(inspect.inspect)
 # Parsing stops at the script's name, so that the options after it belong to the script.
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command(context_settings={"ignore_unknown_options": True})(packages.install)
+app.command(context_settings={"allow_interspersed_args": False})(packages.cc)
 app.command()(deploy.prebuild)
 app.command()(deploy.bundle)
 app.command()(captures.check)

@@ -14,3 +14,8 @@ def readable(symbol: str) -> str:
     if prefix := re.match(_STATIC_PREFIX, symbol):
         symbol = symbol[prefix.end() + int(prefix[1]) + 1 :]
     return re.sub(_ADDED_BY_COMPILER, "", _core.demangle(symbol))
+
+
+def without_arguments(symbol: str) -> str:
+    """Return the qualified name of a kernel or a variable, such as `a::b` for `void a::b<int>(float*)`."""
+    return re.split(r"[<(]", readable(symbol).removeprefix("void "))[0]

@@ -8,14 +8,16 @@ import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kilnjit import _toolchains
-from kilnjit._build import bundle_writer, scheduler
+from kilnjit._build import bundle_writer, on_demand, scheduler
 from kilnjit._build.obtain import obtain_unconditionally
 from kilnjit._cache import choices
-from kilnjit._deploy import record_reader
+from kilnjit._deploy import deferred_kernels, record_reader
 from kilnjit._model.formats.choice import Choice
-from kilnjit._model.recipe import Recipe
+from kilnjit._model.formats.record import RecordedKernel
+from kilnjit._model.recipe import ON_DEMAND, Recipe
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit._system.settings import Settings
 from kilnjit._system.settings import read as read_settings
@@ -31,14 +33,17 @@ class Prebuilt:
 
 
 def prebuild(
-    record: StrPath | Iterable[StrPath],
+    record: StrPath | Iterable[StrPath] = (),
     *,
+    package: str | Iterable[str] = (),
     arch: str | Iterable[str] = (),
     jobs: int | None = None,
     executor: Executor | None = None,
     bundle: StrPath | None = None,
 ) -> Prebuilt:
     """Build everything listed in one or more records, and cache it. If `bundle` is given, also write that file.
+
+    `package` names installed packages, to compile all the kernels that they have left for their first use.
 
     If `arch` is given, build for each of its targets instead of the recorded target. `jobs` and `executor` work as in
     `precompile`. Processes that call this at the same time share the work.
@@ -52,43 +57,85 @@ def prebuild(
     if output and (os.path.isdir(output) or os.path.realpath(output) in map(os.path.realpath, paths)):
         raise ArgumentError(f"the bundle cannot be written to {output}, which is a folder or an input record file.")
     arches = [str(arch)] if isinstance(arch, str | int) else [str(name) for name in arch]
+    packages = [package] if isinstance(package, str) else package
 
-    recipes, tuned, work = _read_records(paths, arches, settings)
-    for recipe in recipes:
-        work.append(scheduler.Job(recipe.label, functools.partial(_obtain, recipe, settings), recipe, settings))
-    if output and not work:
+    recorded = _read_records(paths, arches, settings)
+    for name in packages:
+        recorded.recipes.extend(deferred_kernels.of_package(name, arches, settings))
+    if output and not (recorded.recipes or recorded.failing_jobs or recorded.kernels):
         raise LoadError(f"there is nothing to bundle in {', '.join(paths)}. Run the program with KILNJIT_RECORD set.")
-    for choice in tuned:
+    for choice in recorded.choices:
         choices.write(settings, choice)
-    outcomes = scheduler.run(work, jobs, executor)
+
+    builds = _Builds(settings, jobs, executor)
+    builds.run(recorded.recipes, recorded.failing_jobs)
+    if recorded.kernels:
+        _build_kernels(recorded.kernels, arches, builds, settings)
     if output:
-        bundle_writer.write(output, recipes, tuned, settings)
-    # If one compile built several template instances, their own jobs then saw cache hits. Count those as built.
-    built = sum(built_in_batch or not was_cached for was_cached, built_in_batch in outcomes)
-    return Prebuilt(built=built, cached=len(outcomes) - built, choices=len(tuned), seconds=time.monotonic() - start)
+        bundle_writer.write(output, builds.recipes, recorded.choices, settings)
+    cached = len(builds.recipes) - builds.built
+    return Prebuilt(built=builds.built, cached=cached, choices=len(recorded.choices), seconds=time.monotonic() - start)
 
 
-def _read_records(
-    paths: Sequence[str], arches: Sequence[str], settings: Settings
-) -> tuple[list[Recipe], list[Choice], list[scheduler.Job]]:
-    """Return the distinct recipes (builds), the tuning choices, and a failing job for each unusable recorded build.
+class _Recorded(NamedTuple):
+    recipes: list[Recipe]
+    kernels: list[tuple[RecordedKernel, str]]  # Each with the path of its binary.
+    choices: list[Choice]
+    # A job for each unusable recorded build. So the others are still built, and all failures are reported together.
+    failing_jobs: list[scheduler.Job]
 
-    The errors are wrapped as jobs so that the other recipes are still built, and all failures are reported together.
-    """
-    recipes: list[Recipe] = []
-    tuned: list[Choice] = []
-    failing_jobs = []
+
+class _Builds:
+    """Builds recipes in rounds, and remembers them all."""
+
+    def __init__(self, settings: Settings, jobs: int | None, executor: Executor | None) -> None:
+        self._settings = settings
+        self._jobs = jobs
+        self._executor = executor
+        self.recipes: dict[Recipe, None] = {}
+        self.built = 0
+
+    def run(self, recipes: Iterable[Recipe], failing_jobs: Sequence[scheduler.Job] = ()) -> None:
+        new = dict.fromkeys(recipe for recipe in recipes if recipe not in self.recipes)
+        self.recipes |= new
+        work = list(failing_jobs)
+        for recipe in new:
+            finish = functools.partial(_obtain, recipe, self._settings)
+            work.append(scheduler.Job(recipe.label, finish, recipe, self._settings))
+        outcomes = scheduler.run(work, self._jobs, self._executor)
+        # If one compile built several template instances, their own jobs then saw cache hits. Count those as built.
+        self.built += sum(built_in_batch or not was_cached for was_cached, built_in_batch in outcomes)
+
+
+def _read_records(paths: Sequence[str], arches: Sequence[str], settings: Settings) -> _Recorded:
+    recorded = _Recorded([], [], [], [])
     for path in paths:
-        builds, recorded_choices = record_reader.read(path)
-        tuned += recorded_choices
+        builds, kernels, tuned = record_reader.read(path)
+        recorded.choices.extend(tuned)
+        recorded.kernels.extend((kernel, record_reader.library_of(kernel, path)) for kernel in kernels)
         for build in builds:
             try:
                 recipe = record_reader.recipe_of(build, path, settings)
             except Error as error:
-                failing_jobs.append(scheduler.Job(build.recipe.to_recipe().label, functools.partial(_raise, error)))
+                label = build.recipe.to_recipe().label
+                recorded.failing_jobs.append(scheduler.Job(label, functools.partial(_raise, error)))
             else:
-                recipes += _for_each_target(recipe, arches)
-    return list(dict.fromkeys(recipes)), tuned, failing_jobs
+                recorded.recipes.extend(_for_each_target(recipe, arches))
+    return recorded
+
+
+def _build_kernels(
+    kernels: Sequence[tuple[RecordedKernel, str]], arches: Sequence[str], builds: _Builds, settings: Settings
+) -> None:
+    """Build on-demand kernels. Some may be in the extensions that `builds` has just built."""
+    extensions = [obtain_unconditionally(recipe, settings) for recipe in builds.recipes if ON_DEMAND in recipe.modes]
+    finder = deferred_kernels.RecordedKernels(
+        text for each in extensions for text in deferred_kernels.texts_in(each.binary)
+    )
+    recipes = [recipe for kernel, library in kernels for recipe in finder.recipes(kernel, library, arches)]
+    builds.run(recipes)
+    not_alone = [recipe for recipe in recipes if on_demand.needs_whole_source(obtain_unconditionally(recipe, settings))]
+    builds.run(recipe._replace(entries=()) for recipe in not_alone)
 
 
 def _raise(error: Error) -> None:

@@ -16,8 +16,15 @@ from kilnjit._model import languages, relocation, sources
 from kilnjit._model.formats import choice as choice_format
 from kilnjit._model.formats import validation
 from kilnjit._model.formats.choice import Choice
-from kilnjit._model.formats.record import FORMAT, LINE_START, RecordedBuild, RecordedFolder, site_folders
-from kilnjit._model.recipe import FEATURES, KINDS, TEXT_FOLDER, UNLINKED, Recipe
+from kilnjit._model.formats.record import (
+    FORMAT,
+    LINE_START,
+    RecordedBuild,
+    RecordedFolder,
+    RecordedKernel,
+    site_folders,
+)
+from kilnjit._model.recipe import FEATURES, KINDS, ON_DEMAND, TEXT_FOLDER, UNLINKED, Recipe
 from kilnjit._system import log
 from kilnjit._system.hashing import digest
 from kilnjit._system.paths import resolve
@@ -28,8 +35,8 @@ MAX_BYTES = 1 << 30
 _FILE_NAME = r"(?!\.\.?$)[^/\0]+"  # Matches one component of a path, other than "." and "..".
 
 
-def read(path: str) -> tuple[list[RecordedBuild], list[Choice]]:
-    """Return the builds and the tuning choices in a record, each without duplicates."""
+def read(path: str) -> tuple[list[RecordedBuild], list[RecordedKernel], list[Choice]]:
+    """Return the builds, the on-demand kernels and the tuning choices in a record, each without duplicates."""
     items = []
     for number, line in _lines(path):
         try:
@@ -45,8 +52,9 @@ def read(path: str) -> tuple[list[RecordedBuild], list[Choice]]:
             raise LoadError(f"{path}:{number}: {error}.") from None
     distinct = dict.fromkeys(items)
     builds = [item for item in distinct if isinstance(item, RecordedBuild)]
+    kernels = [item for item in distinct if isinstance(item, RecordedKernel)]
     choices = [item for item in distinct if isinstance(item, Choice)]
-    return builds, choices
+    return builds, kernels, choices
 
 
 def recipe_of(build: RecordedBuild, record: str, settings: Settings) -> Recipe:
@@ -74,6 +82,15 @@ def recipe_of(build: RecordedBuild, record: str, settings: Settings) -> Recipe:
     return relocation.with_local_torch(recipe._replace(sources=tuple(current_sources)))
 
 
+def library_of(kernel: RecordedKernel, record: str) -> str:
+    """Return where the kernel's binary is on this machine. An installed package comes first, as it does in a run."""
+    place = kernel.place
+    folders = [f"{site}/{place.in_site}" for site in site_folders() if place.in_site]
+    folders += [f"{os.path.dirname(record)}/{place.from_record}", place.path, place.from_work]
+    paths = [os.path.join(folder, kernel.library) for folder in folders]
+    return next(filter(os.path.isfile, paths), os.path.join(place.path, kernel.library))
+
+
 def _lines(path: str) -> Iterator[tuple[int, bytes]]:
     """Yield the number and the content of each line that is not blank."""
     try:
@@ -90,13 +107,15 @@ def _lines(path: str) -> Iterator[tuple[int, bytes]]:
         raise LoadError(f"the record {path} cannot be read: {error.strerror}.") from None
 
 
-def _parse_line(data: object) -> RecordedBuild | Choice:
+def _parse_line(data: object) -> RecordedBuild | RecordedKernel | Choice:
     if not isinstance(data, dict) or "format" not in data:
         raise ValueError("this line is not part of a record")
     if data["format"] != FORMAT:
         raise ValueError(f"it has record format {data['format']!r}, but this kilnjit reads {FORMAT}. Upgrade kilnjit")
     if "choice" in data:
         return choice_format.from_json(data["choice"])
+    if "kernel" in data:
+        return validation.load(RecordedKernel, data["kernel"])
     build = validation.load(RecordedBuild, data.get("item"))
     _validate(build)
     return build
@@ -116,6 +135,7 @@ def _validate(build: RecordedBuild) -> None:
         and len(build.places) == len(recipe.roots)
         and all(source.lang in languages.LANGUAGES for source in recipe.sources)
         and set(recipe.features) <= {*FEATURES, UNLINKED}
+        and set(recipe.modes) <= {ON_DEMAND}
         and (recipe.target or not needs_target)
     )
     if not is_valid:

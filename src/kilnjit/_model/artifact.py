@@ -5,6 +5,9 @@ from typing import NamedTuple
 from kilnjit._model.signature import Signature
 from kilnjit._system.paths import resolve
 
+# Starts a line in a build's log if a source's kernels could not be left for their first use.
+ALL_KERNELS_NOTE = "compiled all the kernels of "
+
 
 class Declared(NamedTuple):
     """Parts of a function's declaration that Signature lacks. They are read from the source, then compiler-checked."""
@@ -70,6 +73,9 @@ class Report(NamedTuple):
     @property
     def has_pruned_code(self) -> bool:
         return any(not why_full_build for _, why_full_build in self.routes)
+
+    def all_kernels_notes(self) -> list[str]:
+        return [line for line in self.log.splitlines() if line.startswith(ALL_KERNELS_NOTE)]
 
     def describe_routes(self) -> list[str]:
         return [

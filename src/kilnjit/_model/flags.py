@@ -65,7 +65,7 @@ def read(flags: Sequence[str], nesting: int = 0) -> tuple[Word, ...]:
     remaining = iter(flags)
     for flag in remaining:
         if flag.startswith("@"):
-            words += read(_read_response_file(flag[1:], nesting), nesting + 1)
+            words += read(read_response_file(flag[1:], nesting), nesting + 1)
         elif flag.startswith("-Wp,"):
             words += read(_split_preprocessor_flags(flag), nesting)
         elif dependency := re.fullmatch(_DEPENDENCY_FLAG, flag):
@@ -108,7 +108,7 @@ def _known_name(flag: str) -> str | None:
 
 def _read_known_flag(name: str, value: str, nesting: int) -> list[Word]:
     if name in _TO_HOST_FLAGS:
-        return [word._replace(for_host=True) for word in read(_split_nvcc_list(value), nesting)]
+        return [word._replace(for_host=True) for word in read(split_nvcc_list(value), nesting)]
     spelling = _COMMON_SPELLING[name]
     if name in _MACRO_FLAGS:
         return [Word(spelling + value)]
@@ -147,7 +147,7 @@ def _split_preprocessor_flags(flag: str) -> list[str]:
     return parts
 
 
-def _split_nvcc_list(value: str) -> list[str]:
+def split_nvcc_list(value: str) -> list[str]:
     """Split the value of -Xcompiler at commas and spaces. A backslash escapes a comma."""
     import shlex
 
@@ -160,7 +160,7 @@ def _split_nvcc_list(value: str) -> list[str]:
     return words
 
 
-def _read_response_file(path: str, nesting: int) -> list[str]:
+def read_response_file(path: str, nesting: int) -> list[str]:
     import shlex
 
     if nesting >= _MAX_NESTING:

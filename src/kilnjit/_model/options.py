@@ -57,6 +57,7 @@ class Options(NamedTuple):
     cpp_flags: tuple[Word, ...] = ()  # If set, replaces `flags` and `host_flags` for C++ files.
     backend: str = ""  # If set, forces a back end such as "cuda", so plain C++ files get its headers and runtime too.
     framework: Framework | None = None
+    modes: tuple[str, ...] = ()  # As in Recipe.
     print_commands: bool = False
     print_log: bool = False
     dumps: tuple[str, ...] = ()

@@ -25,6 +25,12 @@ STAGE = "stage"  # Internal kind, for the intermediate files of one build stage.
 FEATURES = ("fast_math", "lineinfo", "debug", "lto")
 # Internal feature that skips the device link: the device code is either linked later with other code, or never loaded.
 UNLINKED = "unlinked"
+# The values of `Recipe.modes`:
+ON_DEMAND = "on demand"  # Build only the host code. The binary carries text from which each kernel is compiled later.
+FROM_DEVICE_TEXT = "from device text"  # Compile kernels from that text. See formats/device_text.py.
+VERBATIM = "verbatim"  # The flags come from another build system's command. They name the targets; kilnjit adds none.
+REAL_PATHS = "real paths"  # Give the compiler the user's real folders, so that `__FILE__` names a file that exists.
+MODES = (ON_DEMAND, FROM_DEVICE_TEXT, VERBATIM, REAL_PATHS)
 # Makes the linker drop code that is unreachable from the functions bound for Python.
 DROP_UNREACHABLE = "-Wl,--gc-sections"
 # Goes first among a torch extension's C++ flags, to match torch's own builds, which do not optimise by default.
@@ -82,10 +88,15 @@ class Recipe(NamedTuple):
     # The cache key contains the identity of the selected compiler, and not this name.
     compiler: str = "auto"
     framework: Framework | None = None
+    modes: tuple[str, ...] = ()  # Each is one of MODES.
+    # Large data that the source refers to by its digest. It is kept apart, so that a look-up need not hash it.
+    attachment: bytes = b""
 
     @property
     def label(self) -> str:
         files = self.sources[0].name
+        if FROM_DEVICE_TEXT in self.modes:
+            return f"a kernel of {files}" if self.entries else f"the kernels of {files}"
         if len(self.sources) > 1:
             files += f" and {len(self.sources) - 1} more"
         return f"{', '.join(self.entries)} of {files}" if self.entries else files
@@ -108,11 +119,21 @@ class Recipe(NamedTuple):
     def may_be_pruned(self) -> bool:
         """Say whether unused declarations may be dropped before compiling. KILNJIT_FULL_BUILD prevents that."""
         is_bound_device_code = self.is_device_code and self.entries is not None
-        return self.framework is not None or is_bound_device_code
+        return self.may_take_short_route or is_bound_device_code
+
+    @property
+    def may_take_short_route(self) -> bool:
+        """Say whether the headers of this recipe's host code are large enough to be worth pruning."""
+        has_kernels = languages.LANGUAGES[self.sources[0].lang].has_kernels
+        return self.framework is not None or (VERBATIM in self.modes and has_kernels)
+
+    @property
+    def has_real_paths(self) -> bool:
+        """Say whether the binary embeds the real paths of the source folders."""
+        return self.has_line_info or REAL_PATHS in self.modes
 
     @property
     def has_line_info(self) -> bool:
-        """Say whether the binary has line information, which embeds the real paths of the source folders."""
         return "lineinfo" in self.features or "debug" in self.features
 
     @property
@@ -147,7 +168,8 @@ class Recipe(NamedTuple):
             "defines and include folders": self.preprocessor,
             "target": self.target,
             "options": self.features,
-            "folders": self.roots if self.has_line_info else (),
+            "modes": self.modes,
+            "folders": self.roots if self.has_real_paths else (),
         }
         facts |= {name: "\n".join(values) for name, values in lists.items()}
         return facts | {"kind": f"{self.backend} {self.kind}", "standard": self.std}

@@ -25,6 +25,7 @@ LAUNCHER = f"{package.TOOLS_FOLDER}/kilnjit-launcher"
 _REPORT = struct.Struct("ii")
 # The launcher gets the three standard streams as descriptors 0 to 2, and the pipe for its report as descriptor 3.
 _FIRST_FREE_DESCRIPTOR = 4
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 _running: set[Process] = set()
 
@@ -80,7 +81,7 @@ class Process:
                     env,
                     file_actions=actions,
                     setpgroup=0,
-                    setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+                    setsigdef=_IGNORED_BY_PYTHON,
                 )
             except (OSError, ValueError) as error:
                 self._close()
@@ -168,6 +169,17 @@ def run(
         output.seek(0)
         errors.seek(0)
         return Finished(status, os.fsdecode(output.read()), os.fsdecode(errors.read()))
+
+
+def run_in_foreground(command: Sequence[str], env: Mapping[str, str]) -> int:
+    """Run a program on this process's terminal, and return its status as a shell would. The program handles Ctrl-C."""
+    earlier_handler = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        _, status = os.waitpid(os.posix_spawn(command[0], list(command), env, setsigdef=_IGNORED_BY_PYTHON), 0)
+    finally:
+        signal.signal(signal.SIGINT, earlier_handler)
+    code = os.waitstatus_to_exitcode(status)
+    return code if code >= 0 else 128 - code
 
 
 def become(command: Sequence[str]) -> NoReturn:

@@ -29,6 +29,8 @@ _UNIT_BYTES = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 # The bundles (collections of prebuilt binaries) that `kilnjit.add_bundle` has added in this process.
 added_bundles: list[str] = []
+# The same list, one path per line, for the process that serves this one's on-demand kernels.
+ADDED_BUNDLES_VARIABLE = "_KILNJIT_ADDED_BUNDLES"
 
 
 class Settings(NamedTuple):
@@ -139,6 +141,14 @@ class Settings(NamedTuple):
         if policy not in ("allow", "warn", "forbid"):
             raise ArgumentError(f"KILNJIT_COMPILE must be allow, warn or forbid, but is {policy!r}.")
         return policy
+
+    @property
+    def defers_kernels(self) -> bool:
+        """Say whether an extension's kernels are compiled at their first use, and not with the extension."""
+        choice = self.get("KILNJIT_KERNELS").lower() or "all"
+        if choice not in ("all", "on-demand"):
+            raise ArgumentError(f"KILNJIT_KERNELS must be all or on-demand, but is {choice!r}.")
+        return choice == "on-demand"
 
     @property
     def names_target(self) -> bool:

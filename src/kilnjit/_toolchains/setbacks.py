@@ -25,6 +25,7 @@ class Reason(enum.Enum):
     LIBRARIES_IN_WHEELS = "the linker cannot find a library that a wheel has"  # Details: the libraries' names.
     NAMES_WERE_PRUNED = "an error names a declaration that was pruned"
     KERNELS_NOT_PRUNABLE = "its kernels cannot be pruned"  # Details: why.
+    KERNELS_NOT_DEFERRABLE = "its kernels cannot be left for their first use"  # Details: why.
     MODULE_NEEDS_HEADERS = "its generated module does not compile without torch's headers"
     MODULE_NEEDS_TEMPLATES = "its generated module cannot be built without pybind11's templates"
     INTEGER_TYPES_DIFFER = "it may rely on the compiler's own int64_t"
@@ -52,6 +53,7 @@ class Adjustments:
     shared_statics: Mapping[str, int] = {}  # See host/inline_statics.py.
     wheel_libraries: tuple[str, ...] = ()  # The libraries to link from NVIDIA's pip wheels.
     prunes_kernels = True
+    why_all_kernels = ""  # If set, why the kernels are compiled now, although they were to be compiled on demand.
     skips_headers = True  # This and `rewrites_module` are explained in pruning/generated_module.py.
     rewrites_module = True
     uses_own_integers = False  # Keep NVRTC's int64_t (long long), instead of giving NVRTC the integer types of nvcc.

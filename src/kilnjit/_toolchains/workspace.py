@@ -12,13 +12,13 @@ import copy
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from kilnjit._cpp import diagnostics, include_scan
 from kilnjit._cpp.user_code import UserCode
 from kilnjit._model.artifact import Artifact, EntryPoint, Report
-from kilnjit._model.recipe import LINK, TEXT_FOLDER, Recipe, with_real_paths
+from kilnjit._model.recipe import LINK, TEXT_FOLDER, VERBATIM, Recipe, with_real_paths
 from kilnjit._system import file_state, log, processes, scratch
 from kilnjit._system.elf import Elf
 from kilnjit._system.hashing import digest
@@ -97,8 +97,19 @@ class CachedStages(Protocol):
         """
 
 
+class Slots(Protocol):
+    """The interface to `_build/job_limit.py`, which limits the compilers of all processes that share a cache."""
+
+    @property
+    def count(self) -> int: ...
+
+    def one(self) -> AbstractContextManager[None]:
+        """Wait until one more compiler may run."""
+
+
 class Workspace:
-    # `_build` sets these two before it calls a back end's `compile`.
+    # `_build` sets these three before it calls a back end's `compile`.
+    slots: Slots
     stages: CachedStages
     retries: Retries
 
@@ -173,10 +184,10 @@ class Workspace:
     def spell(self, word: str, allowed: Callable[[str], object] = bool) -> str:
         """Return a flag or a path as it should appear on the compiler's command line.
 
-        Usually the word is unchanged. A build with debug line information must record paths that a debugger can open,
-        so a link such as `_kj0` is replaced by the real folder, provided that `allowed(folder)` is true.
+        Usually the word is unchanged. But a build may have to record paths that a debugger or the program can open.
+        A link such as `_kj0` is then replaced by the real folder, provided that `allowed(folder)` is true.
         """
-        if not self.recipe.has_line_info:
+        if not self.recipe.has_real_paths:
             return word
         replaceable = {link: path for link, path in self.recipe.links.items() if allowed(path) and '"' not in path}
         return with_real_paths([word], replaceable)[0]
@@ -278,7 +289,11 @@ class Workspace:
 
     @property
     def takes_short_route(self) -> bool:
-        return bool(self.recipe.framework) and not self.settings.why_full_build
+        return self.recipe.may_take_short_route and not self.settings.why_full_build
+
+    def turn(self) -> AbstractContextManager[None]:
+        """Wait for a slot if another build system runs this compile, since that may run many more at the same time."""
+        return self.slots.one() if VERBATIM in self.recipe.modes else nullcontext()
 
     def branch(self) -> Self:
         """Return a workspace in the same folder, with its own log and its own record of file reads."""

@@ -11,8 +11,9 @@ from kilnjit._cpp.glue_text import literal
 from kilnjit._model import flags
 from kilnjit._model import sources as source_files
 from kilnjit._model.options import Options
-from kilnjit._model.recipe import NO_OPTIMISATION
+from kilnjit._model.recipe import NO_OPTIMISATION, ON_DEMAND
 from kilnjit._model.sources import Origin, Sources
+from kilnjit._system import log, settings
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit._toolchains.cuda import targets
 from kilnjit.errors import ArgumentError, suggestion
@@ -98,10 +99,15 @@ def build_and_load(function: Callable[..., Any], arguments: Arguments, conventio
             return copy or str(program)
 
     options = _build_options.with_torch(options, _name(name), cuda)
-    if options.arch.lower() not in ("", "native") and any(origin.lang == "cuda" for origin in origins):
+    has_kernels = any(origin.lang == "cuda" for origin in origins)
+    if settings.read().defers_kernels and has_kernels:
+        options = options._replace(modes=(ON_DEMAND,))
+    if options.arch.lower() not in ("", "native") and has_kernels:
         # Check the targets now. The build's own error would blame `arch=`, an option that this caller never passed.
         targets.parse(options.arch, "TORCH_CUDA_ARCH_LIST or extra_cuda_cflags")
     binary = build_files.obtain_binary(Sources(origins), "shared", options)
+    for note in binary.artifact.report.all_kernels_notes():
+        log.say(note)
     extension, copy = _modules.load(
         name, binary, not is_module, conventions.build_folder, conventions.keeps_old_operators
     )

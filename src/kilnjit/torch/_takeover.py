@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -44,9 +45,17 @@ def patch(module: ModuleType) -> None:
         if _is_redirected(function):
             continue
         if isinstance(function, FunctionType) and function.__globals__ is vars(module) and not function.__closure__:
-            _redirect(function)
+            _redirect(function, _redirected_calls.call)
         else:
             log.warn(f"{module.__name__}.{name} has been replaced by {function!r}, so kilnjit does not redirect it.")
+    method = module.BuildExtension.build_extensions
+    if isinstance(method, FunctionType) and not (_is_redirected(method) or method.__closure__):
+        _redirect(method, _build_extensions)
+
+
+def _build_extensions(original: FunctionType, args: Sequence[object], keywords: Mapping[str, object]) -> None:
+    # Imported lazily: a program that only loads a cached extension does not need it.
+    importlib.import_module("kilnjit.torch._build_extension").build_extensions(original, *args, **keywords)
 
 
 def _set_for_children(enabled: bool) -> None:
@@ -63,13 +72,13 @@ def _is_redirected(function: Callable[..., Any]) -> bool:
     return getattr(function, "__code__", None) is _trampoline.__code__
 
 
-def _redirect(function: FunctionType) -> None:
+def _redirect(function: FunctionType, call: Callable[..., Any]) -> None:
     """Replace the function's `__code__` in place, so that even references imported earlier are redirected."""
     original = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
     original.__annotations__ = function.__annotations__
     _redirected.append(function)
-    function.__kwdefaults__ = {"_kilnjit_call": functools.partial(_redirected_calls.call, original)}
+    function.__kwdefaults__ = {"_kilnjit_call": functools.partial(call, original)}
     function.__code__ = _trampoline.__code__
     vars(function)["__wrapped__"] = original  # `inspect` then still shows torch's signature and source.
 

@@ -77,6 +77,8 @@ def _adjust(adjustments: Adjustments, setbacks: Sequence[Setback], label: str) -
         case Reason.KERNELS_NOT_PRUNABLE:
             log.info(f"{label} takes the full build: {setback.details}")
             adjustments.prunes_kernels = False
+        case Reason.KERNELS_NOT_DEFERRABLE:
+            adjustments.why_all_kernels = str(setback.details)
         case Reason.MODULE_NEEDS_HEADERS:
             adjustments.skips_headers = False
         case Reason.MODULE_NEEDS_TEMPLATES:

@@ -51,10 +51,12 @@ class StoredRecipe(NamedTuple):
     features: tuple[str, ...] = ()
     compiler: str = "auto"
     framework: StoredFramework | None = None
+    modes: tuple[str, ...] = ()
 
     @staticmethod
     def of(recipe: Recipe) -> StoredRecipe:
         fields = recipe._asdict()
+        del fields["attachment"]
         fields["home"] = fields.pop("entry_source")
         fields["sources"] = tuple(map(StoredSource.of, recipe.sources))
         if given := recipe.framework:

@@ -1,4 +1,4 @@
-"""The schema of a *record*: a file with one JSON line per build or tuning choice of a run, for `kilnjit prebuild`."""
+"""The schema of a *record*: a file with one JSON line per build, kernel or tuning choice that a run used."""
 
 from __future__ import annotations
 
@@ -25,6 +25,16 @@ class RecordedBuild(NamedTuple):
     # Only inline sources have their text stored. Source files are read from disk when the recipe is built.
     recipe: StoredRecipe
     places: tuple[RecordedFolder, ...]  # One for each of the user's folders in `recipe.roots`.
+
+
+class RecordedKernel(NamedTuple):
+    """A kernel or a variable that a binary had left for its first use. Its text is read from the binary."""
+
+    library: str  # The binary's file name.
+    place: RecordedFolder
+    source: str  # The source's file name.
+    symbol: str
+    devices: tuple[str, ...]
 
 
 def site_folders() -> list[str]:

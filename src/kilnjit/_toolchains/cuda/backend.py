@@ -6,7 +6,7 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-from kilnjit._model.recipe import UNLINKED
+from kilnjit._model.recipe import FROM_DEVICE_TEXT, UNLINKED
 from kilnjit._toolchains.cuda import presets, targets
 from kilnjit._toolchains.cuda.toolchain import find_toolchain
 from kilnjit._toolchains.cuda.tools import CudaCompiler
@@ -90,7 +90,7 @@ class CudaBackend(Backend[CudaCompiler]):
 
     def can_batch(self, recipe: Recipe) -> bool:
         # A host function's resource report lists every kernel in its binary, so it must not share one with others.
-        return recipe.kind != "shared"
+        return recipe.kind != "shared" and FROM_DEVICE_TEXT not in recipe.modes
 
     def for_query(self, recipe: Recipe, with_types: bool) -> Recipe:
         if not recipe.is_device_code:

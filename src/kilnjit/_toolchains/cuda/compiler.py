@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
 from collections.abc import Sequence
 
 from kilnjit._cpp import symbols, variables
-from kilnjit._model.artifact import Artifact
-from kilnjit._model.recipe import Recipe, with_real_paths
+from kilnjit._model.artifact import ALL_KERNELS_NOTE, Artifact
+from kilnjit._model.recipe import ON_DEMAND, VERBATIM, Recipe, with_real_paths
 from kilnjit._system.elf import MAGIC, Elf
 from kilnjit._toolchains.cuda import (
     kernel_route,
@@ -25,10 +26,13 @@ from kilnjit._toolchains.cuda import (
 )
 from kilnjit._toolchains.cuda.nvrtc import compiler as nvrtc
 from kilnjit._toolchains.cuda.nvrtc.attempt import DeviceCode
-from kilnjit._toolchains.cuda.tools import NVCC_VARIABLES, CudaCompiler, Nvcc, Nvrtc
+from kilnjit._toolchains.cuda.on_demand import first_use, interception
+from kilnjit._toolchains.cuda.on_demand.host_object import DeferredSource, SplitSource
+from kilnjit._toolchains.cuda.short_route import CudaSource
+from kilnjit._toolchains.cuda.tools import NVCC_VARIABLES, CudaCompiler, DeviceTools, Nvcc, Nvrtc
 from kilnjit._toolchains.host import compiler as host
 from kilnjit._toolchains.host import shareable
-from kilnjit._toolchains.setbacks import Adjustments, FullBuildNeeded, Reason, Setback
+from kilnjit._toolchains.setbacks import Adjustments, FullBuildNeeded, Reason, Setback, giving_up_on_errors
 from kilnjit._toolchains.toolchain import Toolchain
 from kilnjit._toolchains.workspace import Output, Workspace
 from kilnjit.errors import ArgumentError, CompileError
@@ -51,6 +55,8 @@ def compile(
 
 
 def _compile(recipe: Recipe, tools: CudaCompiler, workspace: Workspace, objects: Sequence[Artifact]) -> Output:
+    if isinstance(tools, DeviceTools):
+        return first_use.compile(recipe, tools, workspace)
     if recipe.is_device_link:
         assert isinstance(tools, Nvcc), "NVRTC cannot link"
         return linker.link_kernels(recipe, tools, workspace, objects)
@@ -69,6 +75,8 @@ def _compile(recipe: Recipe, tools: CudaCompiler, workspace: Workspace, objects:
     else:
         object_recipe = recipe._replace(kind="object") if needs_linking else recipe
         compiled = _compile_host_source(object_recipe, tools, workspace)
+        if ON_DEMAND in recipe.modes and re.search(interception.MAY_TAKE_ADDRESS, compiled.binary):
+            compiled = _with_interception(object_recipe, tools, workspace, compiled)
         compiled = compiled._replace(report=compiled.report._replace(variable_uses=()))
     if not needs_linking:
         return compiled
@@ -115,7 +123,7 @@ def _output_kind_flags(recipe: Recipe, linking: bool = False) -> list[str]:
     return [*flags, "-dlto"] if lto else flags
 
 
-def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace) -> DeviceCode:
+def _compile_with_glue(recipe: Recipe, tools: Nvcc | Nvrtc, workspace: Workspace) -> DeviceCode:
     def attempt(head: str, bindings: str, recipe: Recipe = recipe) -> tuple[DeviceCode, Elf | None]:
         workspace.log = ""
         workspace.commands.clear()
@@ -152,12 +160,20 @@ def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, adjustments: Adj
     prefix = nvcc_command.prefix(recipe, nvcc, workspace)
     if not recipe.is_device_code:
         prefix += nvcc_command.for_host(host.query_flags(recipe, nvcc.host))
-    command = [*prefix, "--keep", "-Xptxas=-v", *_output_kind_flags(recipe), "unit.cu", "-o", "output"]
+    is_verbatim = VERBATIM in recipe.modes
+    resource_report = [] if is_verbatim else ["-Xptxas=-v"]
+    command = [*prefix, "--keep", *resource_report, *_output_kind_flags(recipe), "unit.cu", "-o", "output"]
     workspace.has_pruned_kernels = False
+    if ON_DEMAND in recipe.modes and not adjustments.why_all_kernels:
+        _compile_without_kernels(nvcc, workspace, command)
+        return DeviceCode(workspace.read("output"), b"")
+    if adjustments.why_all_kernels:
+        workspace.log += f"{ALL_KERNELS_NOTE}{recipe.label}, since {adjustments.why_all_kernels}\n"
     if workspace.takes_short_route:
         if nvcc.why_no_short_route:
             raise FullBuildNeeded(nvcc.why_no_short_route)
-        short_route.compile_object(workspace, nvcc, command, "unit.cu", "output")
+        kind = SplitSource if is_verbatim else CudaSource
+        short_route.compile_object(workspace, nvcc, command, "unit.cu", "output", kind)
     elif recipe.is_device_code and recipe.entries is not None and adjustments.prunes_kernels:
         try:
             kernel_route.compile(workspace, nvcc, command, "unit.cu")
@@ -165,13 +181,41 @@ def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, adjustments: Adj
             raise Setback(Reason.KERNELS_NOT_PRUNABLE, details=problem) from None
         workspace.has_pruned_kernels = True
     else:
-        workspace.run([*command, *host.DEPFILE_FLAGS], NVCC_VARIABLES)
+        with workspace.turn():
+            workspace.run([*command, *host.DEPFILE_FLAGS], NVCC_VARIABLES)
         workspace.check_against_depfile("unit.cu", escapes_dollars=False)
+    if is_verbatim:  # Nothing reads a package's PTX, which can be far larger than its object.
+        return DeviceCode(workspace.read("output"), b"")
     ptx_files = sorted(name for name in os.listdir(workspace.path) if name.endswith(".ptx"))
     return DeviceCode(workspace.read("output"), b"\n".join(map(workspace.read, ptx_files)))
 
 
-def _compile_device_code(recipe: Recipe, tools: CudaCompiler, workspace: Workspace) -> Output:
+def _compile_without_kernels(nvcc: Nvcc, workspace: Workspace, command: Sequence[str]) -> None:
+    """Write an object whose kernels are compiled at their first use. If even unpruned text fails, ask for them all."""
+    if nvcc.why_no_short_route:
+        raise Setback(Reason.KERNELS_NOT_DEFERRABLE, details=nvcc.why_no_short_route)
+    try:
+        with contextlib.nullcontext() if workspace.takes_short_route else giving_up_on_errors("it needs its kernels"):
+            short_route.compile_object(workspace, nvcc, command, "unit.cu", "output", DeferredSource)
+    except FullBuildNeeded as problem:
+        if workspace.takes_short_route:
+            raise
+        raise Setback(Reason.KERNELS_NOT_DEFERRABLE, details=problem) from None
+
+
+def _with_interception(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, compiled: Output) -> Output:
+    """Let a C++ file pass the address of another file's on-demand kernel to the CUDA runtime."""
+    if any(flag.startswith("-flto") for flag in (*recipe.flags, *recipe.cpp_flags)):
+        # The linker cannot redirect the calls in an object that holds no code.
+        cpp_flags = (*recipe.cpp_flags, "-fno-lto") if recipe.cpp_flags else ()
+        without_lto = recipe._replace(flags=(*recipe.flags, "-fno-lto"), cpp_flags=cpp_flags)
+        compiled = _compile_host_source(without_lto, nvcc, workspace)
+    name = workspace.write("intercepted.o", compiled.binary)
+    interception.redirect(workspace, nvcc, name)
+    return compiled._replace(binary=workspace.read(name))
+
+
+def _compile_device_code(recipe: Recipe, tools: Nvcc | Nvrtc, workspace: Workspace) -> Output:
     if recipe.kind == "ptx" and len(recipe.target) > 1:
         raise ArgumentError("kind='ptx' needs one target. Give a single arch=.")
     result = _compile_with_glue(recipe, tools, workspace)
@@ -197,6 +241,8 @@ def _compile_device_code(recipe: Recipe, tools: CudaCompiler, workspace: Workspa
 
 def _compile_host_source(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> Output:
     """Compile a .cpp file of a CUDA library, with CUDA's headers and the nvcc flags that a host compiler accepts."""
+    if VERBATIM in recipe.modes:
+        return host.compile_source(recipe, nvcc.cxx, workspace)
     if recipe.cpp_flags:
         flags = list(recipe.cpp_flags)
         host_flags: tuple[str, ...] = ()

@@ -11,7 +11,7 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 
-from kilnjit._model.recipe import TEXT_FOLDER, Recipe, Source
+from kilnjit._model.recipe import TEXT_FOLDER, VERBATIM, Recipe, Source
 from kilnjit._system import processes
 from kilnjit._system.settings import Settings
 from kilnjit._toolchains.cuda import targets, torch_variables
@@ -40,6 +40,8 @@ def prefix(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> list[str]:
 
 def given_flags(recipe: Recipe, nvcc: Nvcc) -> list[str]:
     """Return the recipe's flags, with kilnjit's include folder first, and the folders of NVIDIA's wheels last."""
+    if VERBATIM in recipe.modes:
+        return list(recipe.flags)
     preprocessor = torch_variables.with_system_folders(recipe.preprocessor, nvcc.extra_includes)
     given = [f"-I{PACKAGE_LINK}/include", *preprocessor, *recipe.flags]
     return given + wheel_include_flags(nvcc)
@@ -54,6 +56,8 @@ def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable
 
     `given` and `host_given` are the recipe's nvcc flags and host flags, with paths already rewritten by the caller.
     """
+    if VERBATIM in recipe.modes:
+        return [*given, *for_host(host.code_flags(recipe, nvcc.host))]
     user_flags = list(_safe_flags(given))
     # A cubin or PTX comes from a single unit, so it gains nothing from link-time optimisation.
     lto = "lto" in recipe.features and recipe.kind not in ("cubin", "ptx")

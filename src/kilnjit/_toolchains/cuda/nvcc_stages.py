@@ -18,8 +18,8 @@ Command = list[str]
 # These variables tell NVIDIA's programs where their own files are.
 _PASSED_VARIABLES = ("CICC_PATH", "NVVMIR_LIBRARY_DIR", "LD_LIBRARY_PATH")
 _NVIDIA_PROGRAMS = ("cudafe++", "cicc", "ptxas", "fatbinary")
-_EXTERNAL_FUNCTION = rb"\.extern\s+\.func\s+(?:\([^)]*\)\s*)?([\w$]+)"
-_SYSTEM_CALLS = (b"vprintf", b"malloc", b"free", b"__assertfail")  # The driver defines these functions.
+_EXTERNAL_FUNCTION = r"\.extern\s+\.func\s+(?:\([^)]*\)\s*)?([\w$]+)"
+_SYSTEM_CALLS = ("vprintf", "malloc", "free", "__assertfail")  # The driver defines these functions.
 
 
 class Stages(NamedTuple):
@@ -84,11 +84,14 @@ def with_toolkit_as_system(flags: Command) -> Command:
 def check_calls(workspace: Workspace, stages: Stages) -> None:
     """Raise BodiesNeeded if PTX calls a function that kilnjit pruned as unused. Skip PTX that ptxas checks anyway."""
     for ptx in (value_of(stage, "-o") for stage in stages.cicc):
-        if any(ptx in stage for stage in stages.ptxas):
-            continue
-        for name in re.findall(_EXTERNAL_FUNCTION, workspace.read(ptx)):
-            if name not in _SYSTEM_CALLS:
-                raise BodiesNeeded(f"its pruned source left {name.decode()} undefined")
+        if not any(ptx in stage for stage in stages.ptxas):
+            check_calls_in(os.fsdecode(workspace.read(ptx)))
+
+
+def check_calls_in(ptx: str) -> None:
+    for name in re.findall(_EXTERNAL_FUNCTION, ptx):
+        if name not in _SYSTEM_CALLS:
+            raise BodiesNeeded(f"its pruned source left {name} undefined")
 
 
 def _find_program(workspace: Workspace, program: str, variables: dict[str, str]) -> str:

@@ -9,10 +9,11 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from kilnjit._model.recipe import VERBATIM
 from kilnjit._system import parallel
-from kilnjit._system.hashing import digest_of
+from kilnjit._system.hashing import digest, digest_of
 from kilnjit._toolchains.cuda import nvcc_stages
 from kilnjit._toolchains.cuda.nvcc_stages import Command, Stages, only_flags, value_of, with_toolkit_as_system
 from kilnjit._toolchains.cuda.tools import Nvcc
@@ -33,7 +34,7 @@ _NAMES_IN_GENERATED_CODE = b"""
     dim3 uint3 size_t cudaStream_t cudaKernel_t cudaError_t cudaSuccess cudaLaunchKernel __cudaPushCallConfiguration
     threadIdx blockIdx blockDim gridDim warpSize exit memcpy __nv_lambda_preheader_injection
 """
-_NAMES_FILE = "generated.names"
+NAMES_FILE = "generated.names"
 # Pruning hides kernel bodies from cudafe++, so its warnings about unused declarations would be wrong.
 _NO_WARNINGS_OF_UNUSED = "--diag_suppress=177,550"
 # cudafe++ emits this placeholder body for each kernel template, and cicc supplies a real body for each instantiation.
@@ -45,7 +46,13 @@ _FATBIN_LABEL = "fatbinData"
 _FATBIN_DATA = r"(?ms)^asm\($.*?\);$"
 
 
-def compile_object(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str, output: str) -> None:
+def pruner_options(purpose: str) -> list[str]:
+    return ["--globals", NAMES_FILE, "--for", purpose]
+
+
+def compile_object(
+    workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str, output: str, kind: type[CudaSource]
+) -> None:
     """Write an object to `output` that is equivalent to the result of this nvcc command."""
     stages = nvcc_stages.ask(workspace, command)
     has_one_of_each = len(stages.cudafe) == len(stages.fatbinary) == len(stages.compile_host) == 1
@@ -53,14 +60,17 @@ def compile_object(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], sou
         raise FullBuildNeeded("nvcc has unusual stages for these flags")
     if "--device-c" in stages.cudafe[0]:
         raise FullBuildNeeded("its device code is relocatable")
-    cuda_source = _CudaSource(workspace, nvcc, stages, source)
+    cuda_source = kind(workspace, nvcc, stages, source)
     cuda_source.prepare()
-    route.compile_units(workspace, cuda_source.units, cuda_source.compile)
+    if workspace.takes_short_route:
+        route.compile_units(workspace, cuda_source.pruned_units, cuda_source.compile)
+    else:
+        cuda_source.compile()
     cuda_source.host_object.combine(["host.o", "fatbin.o"], output)
 
 
-class _CudaSource:
-    """Runs nvcc's stages for one source."""
+class CudaSource:
+    """Runs nvcc's stages for one source. on_demand/host_object.py has subclasses that compile the kernels apart."""
 
     def __init__(self, workspace: Workspace, nvcc: Nvcc, stages: Stages, source: str) -> None:
         self._workspace = workspace
@@ -73,16 +83,15 @@ class _CudaSource:
         self._host_source = value_of(self._cudafe, "--gen_c_file_name")
         self._fatbin_file = value_of(stages.fatbinary[0], "--embedded-fatbin")
         self._host_flags = only_flags(stages.compile_host[0], self._host_source)
-        route.check_compiler(nvcc.host, self._host_flags)
+        self._check_flags(self._host_flags)
         macros = [flag for flag in self._host_unit.command if preprocessor_flags.macro_of(flag)]
         flags = [*preprocessor_flags.without(self._host_flags), *macros]
         self.host_object = HostObject(workspace, nvcc.host, flags)
-
-        # The module id keeps file-local names unique in a library. cudafe++ would derive the id from the text and pass
-        # it to cicc. We choose the id ourselves, so both can run in parallel, and a source edit renames no symbols.
-        self._unique_text = digest_of(workspace.recipe.sources[0].path)
         self._id_file = value_of(self._cudafe, "--module_id_file_name")
-        workspace.write(self._id_file, f"_{self._unique_text[:8]}_7_unit_cu_{self._unique_text[8:16]}".encode())
+
+    @property
+    def pruned_units(self) -> list[Unit]:
+        return self.units
 
     def prepare(self) -> None:
         parallel.side_by_side(
@@ -91,27 +100,55 @@ class _CudaSource:
         )
         device_units = [unit for unit in self.units if unit is not self._host_unit]
         prepare_host_unit = functools.partial(self.host_object.prepare, self._host_unit)
-        parallel.side_by_side(prepare_host_unit, *(unit.prepare for unit in device_units))
+        parallel.side_by_side(
+            prepare_host_unit, *(functools.partial(self.prepare_device_unit, unit) for unit in device_units)
+        )
+        self._choose_module_id()
+
+    def prepare_device_unit(self, unit: Unit) -> None:
+        unit.prepare()
 
     def compile(self) -> None:
         self.host_object.compile(self._compile_own_code, self._host_unit.needed_support, self._host_unit.module_name)
 
+    def _check_flags(self, flags: Sequence[str]) -> None:
+        if self._workspace.takes_short_route:
+            route.check_compiler(self._compiler, flags)
+
     def _unit(self, stage: Command, source: str) -> Unit:
         flags = only_flags(stage, source)
-        route.check_compiler(self._compiler, flags)
+        self._check_flags(flags)
+        if VERBATIM not in self._workspace.recipe.modes:
+            flags = with_toolkit_as_system(flags)
         output = value_of(stage, "-o")
-        command = [*self._compiler.command, *with_toolkit_as_system(flags)]
         purpose = "host-code" if output in self._cudafe else "device-code"
-        return Unit(self._workspace, command, source, output, ["--globals", _NAMES_FILE, "--for", purpose])
+        return Unit(self._workspace, [*self._compiler.command, *flags], source, output, pruner_options(purpose))
+
+    def _choose_module_id(self) -> None:
+        """Write the *module id*, which keeps file-local names unique in a library.
+
+        cudafe++ would derive the id from the text and pass it to cicc. With our own id, both can run in parallel.
+        """
+        recipe = self._workspace.recipe
+        if VERBATIM in recipe.modes:  # Another source of the library may have the same path in its own workspace.
+            unique_text = digest_of([recipe.flags, [digest(unit.unpruned_text()) for unit in self.units]])
+        else:  # An edit then renames no symbols, so more stages come from the cache.
+            unique_text = digest_of(recipe.sources[0].path)
+        self._label = f"{_FATBIN_LABEL}_{unique_text}"
+        self._workspace.write(self._id_file, f"_{unique_text[:8]}_7_unit_cu_{unique_text[8:16]}".encode())
 
     def _list_names_in_generated_code(self) -> None:
         header = self._workspace.write("runtime.cpp", _RUNTIME_HEADER)
         self._workspace.run([*self._compiler.command, *self._host_flags, "-E", "-dD", header, "-o", "runtime.ii"])
         names = set(re.findall(rb"[A-Za-z_]\w*", self._workspace.read("runtime.ii") + _NAMES_IN_GENERATED_CODE))
-        self._workspace.write(_NAMES_FILE, b"\n".join(names))
+        self._workspace.write(NAMES_FILE, b"\n".join(sorted(names)))
 
     def _compile_own_code(self) -> None:
         parallel.side_by_side(self._run_cudafe, self._compile_device_code)
+        self._embed_fatbin()
+
+    def _embed_fatbin(self) -> None:
+        """Write host.o, and fatbin.o with the device code."""
         self._split_fatbin()
         compile_fatbin = [*self.host_object.command, "-c", "fatbin.cpp", "-o", "fatbin.o"]
         parallel.side_by_side(self._compile_host_code, lambda: self._workspace.run(compile_fatbin))
@@ -123,13 +160,20 @@ class _CudaSource:
         self._workspace.run_cached("host-source", command, inputs, [self._host_source], self._stages.variables)
 
     def _compile_device_code(self) -> None:
-        parallel.side_by_side(*(functools.partial(self._run_cicc, command) for command in self._stages.cicc))
-        parallel.side_by_side(*(functools.partial(self._run_ptxas, command) for command in self._stages.ptxas))
+        for run, commands in ((self._compile_to_ptx, self._stages.cicc), (self._run_ptxas, self._stages.ptxas)):
+            parallel.side_by_side(*(functools.partial(self._in_turn, run, command) for command in commands))
         nvcc_stages.check_calls(self._workspace, self._stages)
         self._workspace.run(self._stages.fatbinary[0], variables=self._stages.variables)
 
-    def _run_cicc(self, command: Command) -> None:
-        inputs = [self._id_file, *(unit.output for unit in self.units if unit.output in command)]
+    def _in_turn(self, run: Callable[[Command], None], command: Command) -> None:
+        with self._workspace.turn():
+            run(command)
+
+    def _compile_to_ptx(self, command: Command) -> None:
+        self._run_cicc(command, next(unit.output for unit in self.units if unit.output in command))
+
+    def _run_cicc(self, command: Command, source: str) -> None:
+        inputs = [self._id_file, source]
         outputs = [value_of(command, "-o"), value_of(command, "--stub_file_name")]
         command = self._without_workspace(command)
         self._workspace.run_cached("device-code", command, inputs, outputs, self._stages.variables)
@@ -145,22 +189,22 @@ class _CudaSource:
 
     def _split_fatbin(self) -> None:
         """Move the embedded device code to fatbin.cpp, so that the host code only declares the data array."""
-        label = f"{_FATBIN_LABEL}_{self._unique_text}"
+        label = self._label
         text = self._workspace.read(self._fatbin_file).decode().replace(_FATBIN_LABEL, label)
         data = re.search(_FATBIN_DATA, text)
         if not data or f'"{label}:' not in data[0]:
             raise FullBuildNeeded("this nvcc embeds device code in an unknown way")
-        self._workspace.write("fatbin.cpp", f'asm(".globl {label}\\n.hidden {label}");\n{data[0]}\n'.encode())
+        self._workspace.write("fatbin.cpp", f'asm(".weak {label}\\n.hidden {label}");\n{data[0]}\n'.encode())
         # The array's size is left out, so that the host code stays the same when the device code changes.
         declarations = re.sub(rf"{label}\[\d+\]", f"{label}[]", text.replace(data[0], ""))
         self._workspace.write(self._fatbin_file, declarations.encode())
 
-    def _compile_host_code(self) -> None:
+    def _compile_host_code(self, last_flags: Sequence[str] = ()) -> None:
         source = self._workspace.read(self._host_source)
         self._workspace.write(self._host_source, source.replace(_LAUNCH_OF_NO_KERNEL, _REFUSAL_OF_NO_KERNEL))
         included_files = [value_of(self._cudafe, "--stub_file_name"), self._fatbin_file]
         flags = [flag for flag in self._host_flags if preprocessor_flags.macro_of(flag) != module_name.MACRO]
-        command = [*self._compiler.command, *flags, "-c", self._host_source, "-o", "host.o"]
+        command = [*self._compiler.command, *flags, *last_flags, "-c", self._host_source, "-o", "host.o"]
         # cudafe++ has accepted the user's code, so an error here probably comes from pruning.
         with giving_up_on_errors("g++ refused its pruned host code", BodiesNeeded):
             self._workspace.run_cached("host-code", command, [self._host_source, *included_files], ["host.o"])

@@ -11,14 +11,23 @@ from collections.abc import Sequence, Set
 from typing import Any
 
 from kilnjit._model import queries
-from kilnjit._model.recipe import Recipe
+from kilnjit._model.formats import device_text
+from kilnjit._model.recipe import FROM_DEVICE_TEXT, VERBATIM, Recipe
 from kilnjit._system import file_state
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
 from kilnjit._toolchains import toolchain
 from kilnjit._toolchains.cuda import targets, toolkits, torch_variables, wheels
 from kilnjit._toolchains.cuda.toolkits import INSTALL_ADVICE, Toolkit
-from kilnjit._toolchains.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, WHEEL_LINK, CudaCompiler, Nvcc, Nvrtc
+from kilnjit._toolchains.cuda.tools import (
+    NVCC_VARIABLES,
+    TOOLKIT_LINK,
+    WHEEL_LINK,
+    CudaCompiler,
+    DeviceTools,
+    Nvcc,
+    Nvrtc,
+)
 from kilnjit._toolchains.host import toolchain as host
 from kilnjit._toolchains.host import wrappers
 from kilnjit._toolchains.toolchain import ProbeCache, Toolchain
@@ -35,6 +44,10 @@ _CHECK_VERSION = 2
 
 
 def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[CudaCompiler]:
+    if FROM_DEVICE_TEXT in recipe.modes:
+        return _device_toolchain(recipe, settings, cached_probe)
+    if VERBATIM in recipe.modes:
+        return _nvcc_toolchain(find_nvcc(settings, cached_probe, recipe.compiler), recipe, settings)
     beyond_nvrtc = _what_nvrtc_cannot_build(recipe)
     asks_for_nvrtc = recipe.compiler == "nvrtc" or "libnvrtc" in os.path.basename(recipe.compiler)
     if asks_for_nvrtc:
@@ -55,6 +68,31 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
         return _torch_toolchain(recipe, settings, cached_probe)
     nvcc = find_nvcc(settings, cached_probe, recipe.compiler, _ccbin_value(recipe.flags))
     return _nvcc_toolchain(nvcc, recipe, settings)
+
+
+def _device_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[CudaCompiler]:
+    """Return the release of the toolkit whose headers are in the recipe's device text. No other may compile them."""
+    release = device_text.read_summary(recipe.sources[0].text).version[:2]
+    original = recipe.compiler if settings.which(recipe.compiler) else ""
+    others = []
+    for toolkit in toolkits.search(settings, original):
+        if not toolkit.nvcc:
+            continue
+        found = _identify_nvcc(toolkit, (), settings, cached_probe)
+        name = f"nvcc {'.'.join(map(str, found['version']))}"
+        if found["version"][:2] == release:
+            identity = {"CUDA compiler": f"{name} ({found['identity']})", **host.shared_identity(Settings({}))}
+            tools = DeviceTools(found["root"], found["version"])
+            return Toolchain(
+                name, identity, {TOOLKIT_LINK: tools.root, **toolchain.PACKAGE_LINKS}, tools, found["files"]
+            )
+        others.append(name)
+    wanted = ".".join(map(str, release))
+    has = f"only {', '.join(dict.fromkeys(others))} was found" if others else "no nvcc was found"
+    raise ToolchainError(
+        f"its package was built with CUDA {wanted}, so it needs that release's nvcc, but {has}. "
+        f"Set CUDA_HOME to that toolkit, or give the kernels in a bundle."
+    )
 
 
 def _torch_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[CudaCompiler]:
@@ -146,10 +184,16 @@ def _in_folder(command: list[str], name: str) -> list[str]:
 
 
 def _describe_nvcc(toolkit: Toolkit, compiler: host.Compiler, settings: Settings, cached_probe: ProbeCache) -> Nvcc:
-    wrapped = wrappers.read(toolkit.nvcc, settings)
-    probe = functools.partial(_probe_nvcc, toolkit, wrapped, compiler.command, settings)
-    found = cached_probe(["nvcc", wrapped.question(settings)], probe)
+    found = _identify_nvcc(toolkit, compiler.command, settings, cached_probe)
     return Nvcc(toolkit.nvcc, toolkit.why, host=compiler, cxx=compiler, **found)
+
+
+def _identify_nvcc(
+    toolkit: Toolkit, host_command: Sequence[str], settings: Settings, cached_probe: ProbeCache
+) -> dict[str, Any]:
+    wrapped = wrappers.read(toolkit.nvcc, settings)
+    probe = functools.partial(_probe_nvcc, toolkit, wrapped, host_command, settings)
+    return dict(cached_probe(["nvcc", wrapped.question(settings)], probe))
 
 
 def _what_nvrtc_cannot_build(recipe: Recipe) -> str:
@@ -236,7 +280,7 @@ def _probe_nvcc(
 
     # A dry run prints the real nvcc's folder, even behind a wrapper. It needs a host compiler, but any will do.
     candidates = ("gcc", "g++", "clang++", "c++", *host_command[-1:])
-    host_compiler = next(path for path in map(settings.which, candidates) if path)
+    host_compiler = next((path for path in map(settings.which, candidates) if path), "gcc")
     dry_run = run(*toolkit.nvcc, "-dryrun", "-ccbin", host_compiler, "-E", "-x", "cu", os.devnull)
     if here := re.search(r"^#\$ _HERE_=(.*)", dry_run.errors, re.M):
         folder = os.path.realpath(here[1])

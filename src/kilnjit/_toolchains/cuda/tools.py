@@ -1,4 +1,4 @@
-"""Defines the records that describe an installed NVRTC and an installed nvcc."""
+"""Defines the records that describe NVIDIA's installed compilers."""
 
 from collections.abc import Callable, Set
 from typing import NamedTuple
@@ -46,4 +46,11 @@ class Nvcc(NamedTuple):
         return f"nvcc {'.'.join(map(str, self.version))}"
 
 
-CudaCompiler = Nvrtc | Nvcc
+class DeviceTools(NamedTuple):
+    """The programs of a toolkit that compile preprocessed device code. They need no host compiler."""
+
+    root: str
+    version: list[int]
+
+
+CudaCompiler = Nvrtc | Nvcc | DeviceTools

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from kilnjit._cpp import host_image, symbols, variables
 from kilnjit._model import queries
 from kilnjit._model.artifact import Artifact, Report
-from kilnjit._model.recipe import NO_OPTIMISATION, TEXT_FOLDER, Recipe, with_real_paths
+from kilnjit._model.recipe import NO_OPTIMISATION, TEXT_FOLDER, VERBATIM, Recipe, with_real_paths
 from kilnjit._system.elf import Elf, read_elf
 from kilnjit._toolchains.host import inline_statics, shareable, short_route
 from kilnjit._toolchains.host.toolchain import Compiler
@@ -91,6 +91,8 @@ def _check_kind(recipe: Recipe) -> None:
 
 def code_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
     """Return the flags for every compile of host code, including the compiles that nvcc starts."""
+    if VERBATIM in recipe.modes:
+        return _header_path_flags(compiler)
     flags = ["-fPIC"]
     if not recipe.is_extension:
         flags.append("-fno-semantic-interposition")
@@ -100,12 +102,17 @@ def code_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
         flags.append("-gdwarf-4")
     if compiler.brand == "gcc" and not recipe.is_extension:
         flags.append("-fno-gnu-unique")  # A GNU_UNIQUE symbol would be shared by all the libraries in a process.
-    if compiler.brand == "gcc":
-        flags.append("-fno-canonical-system-headers")  # Otherwise g++ would make header paths absolute.
-    return flags + shareable.compile_flags(recipe, compiler)
+    return [*flags, *_header_path_flags(compiler), *shareable.compile_flags(recipe, compiler)]
+
+
+def _header_path_flags(compiler: Compiler) -> list[str]:
+    """Return the flags that stop g++ from making header paths absolute."""
+    return ["-fno-canonical-system-headers"] if compiler.brand == "gcc" else []
 
 
 def compile_flags(recipe: Recipe, compiler: Compiler, lang: str) -> list[str]:
+    if VERBATIM in recipe.modes:
+        return [*code_flags(recipe, compiler), *recipe.flags]
     flags = code_flags(recipe, compiler) if recipe.is_extension else ["-O3", *code_flags(recipe, compiler)]
     if lang == "c":
         flags = [flag for flag in flags if flag != "-fvisibility-inlines-hidden"]
@@ -252,7 +259,7 @@ def report(workspace: Workspace) -> Report:
     if len(log) > _MAX_LOG:
         log = log[:_MAX_LOG] + "\n[cut]\n"
     recipe = workspace.recipe
-    has_route = recipe.framework or workspace.has_pruned_kernels
+    has_route = recipe.may_take_short_route or workspace.has_pruned_kernels
     routes = ((recipe.sources[0].name, workspace.settings.why_full_build),) if has_route else ()
     return Report(command=command, log=log, routes=routes)
 

@@ -9,10 +9,11 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 
+from kilnjit._model.recipe import VERBATIM
 from kilnjit._model.torch_install import CONDA_LINK, TORCH_LINK
 from kilnjit._system import parallel
 from kilnjit._toolchains.host.toolchain import Compiler
-from kilnjit._toolchains.pruning import module_name, preprocessor_flags
+from kilnjit._toolchains.pruning import link_check, module_name, preprocessor_flags
 from kilnjit._toolchains.pruning.support import Support
 from kilnjit._toolchains.pruning.unit import Unit
 from kilnjit._toolchains.setbacks import giving_up_on_errors
@@ -34,12 +35,17 @@ class HostObject:
 
     def prepare(self, unit: Unit) -> None:
         """Preprocess and prune the host code. Support objects save time only if the source includes torch's Tensor."""
-        if re.search(_INCLUDES_TENSORS, self._workspace.recipe.sources[0].text):
+        recipe = self._workspace.recipe
+        if VERBATIM in recipe.modes:
+            unit.options += ["--library-names", link_check.NAMES_FILE]
+        if not (recipe.framework and self._workspace.takes_short_route):
+            unit.preprocess()
+        elif re.search(_INCLUDES_TENSORS, recipe.sources[0].text):
             parallel.side_by_side(unit.preprocess, self.support.prepare)
             unit.uses_support = True
         else:
             unit.preprocess()
-            text = b"".join(map(self._workspace.read, unit.parts))
+            text = unit.unpruned_text()
             if any(header in text for header in _TENSOR_HEADERS):
                 self.support.prepare()
                 unit.uses_support = True
@@ -62,3 +68,5 @@ class HostObject:
             if self._support_names:
                 objects.append(self.support.extract(self._support_names, objects))
             self._workspace.run([*self._compiler.command, "-r", "-nostdlib", *objects, "-o", output])
+        if VERBATIM in self._workspace.recipe.modes and self._workspace.takes_short_route:
+            link_check.check_object(self._workspace, self._compiler, output)

@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from kilnjit._model.torch_install import TORCH_LINK
 from kilnjit._system.hashing import digest
 from kilnjit._toolchains.pruning import libraries, macro_state, preprocessor_flags
 from kilnjit._toolchains.workspace import Workspace
@@ -82,9 +83,17 @@ def continuing(workspace: Workspace, command: Sequence[str], layer: Layer) -> li
     workspace.write(f"{overlay}/header.gcc", workspace.read(layer.remap))
     workspace.write(f"{overlay}/empty.h", b"")
     words = preprocessor_flags.without(command, preprocessor_flags.FORCED_INCLUDES)
-    first_folder = next(index for index, word in enumerate(words) if word.startswith("-isystem"))
-    words[first_folder:first_folder] = ["-remap", "-isystem", overlay, "-imacros", layer.macros]
+    place = _place_of_overlay(words)
+    flags = [f"-I{overlay}"] if words[place].startswith("-I") else ["-isystem", overlay]
+    words[place:place] = ["-remap", *flags, "-imacros", layer.macros]
     return words
+
+
+def _place_of_overlay(words: Sequence[str]) -> int:
+    """Return the index of the first flag that may name a folder of torch's headers."""
+    plain = [index for index, word in enumerate(words) if word.startswith(f"-I{TORCH_LINK}/")]
+    system = [index for index, word in enumerate(words) if word.startswith("-isystem")]
+    return (plain + system)[0]
 
 
 def without_restored_macros(text: bytes) -> bytes:
@@ -145,8 +154,10 @@ def _entered_files(preprocessed: bytes) -> set[bytes]:
 
 
 def _include_names(workspace: Workspace, paths: Iterable[str], command: Sequence[str]) -> list[str]:
-    """Return every name for which `#include <name>` resolves to one of `paths` through an -isystem folder."""
-    folders = [os.path.normpath(folder) for folder in preprocessor_flags.searched_folders(command, ("-isystem",))]
+    """Return every name for which `#include <name>` resolves to one of `paths` through a folder after the overlay."""
+    place = _place_of_overlay(command)
+    plain = preprocessor_flags.searched_folders(command[place:], ("-I",)) if command[place].startswith("-I") else ()
+    folders = list(map(os.path.normpath, [*plain, *preprocessor_flags.searched_folders(command, ("-isystem",))]))
 
     @functools.cache
     def exists(folder: str, name: str) -> bool:

@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Sequence
 
+from kilnjit._model.recipe import ON_DEMAND
 from kilnjit._model.torch_install import CONDA_LINK, PYTHON_LINK, TORCH_LINK
 from kilnjit._toolchains.host.toolchain import Compiler
 from kilnjit._toolchains.pruning import preprocessor_flags
@@ -28,6 +29,7 @@ _CUDA = """
 """.split()
 # A folder that contains any of these files is treated as a CUDA include folder.
 _SIGNS_OF_CUDA = ("cuda_runtime.h", "cublas_v2.h", "cusparse.h", "cusolverDn.h", "curand.h", "cudnn.h")
+_CUTLASS = ("cutlass/", "cute/")
 _C = """
     arpa/ asm/ asm-generic/ bits/ gnu/ linux/ net/ netinet/ rpc/ sys/ alloca.h assert.h byteswap.h complex.h ctype.h
     dirent.h dlfcn.h elf.h endian.h errno.h execinfo.h fcntl.h features.h features-time64.h fenv.h getopt.h inttypes.h
@@ -45,6 +47,9 @@ def write_patterns(workspace: Workspace, compiler: Compiler, flags: Sequence[str
     for folder in dict.fromkeys([*preprocessor_flags.searched_folders(flags), *workspace.settings.header_path]):
         if any(os.path.exists(workspace.real(f"{folder}/{name}")) for name in _SIGNS_OF_CUDA):
             patterns += [f"{os.path.normpath(folder)}/{name}" for name in _CUDA]
+        # Without its kernels, a source needs little of CUTLASS. With them, pruning CUTLASS saves little of the time.
+        if ON_DEMAND in workspace.recipe.modes and os.path.exists(workspace.real(f"{folder}/cutlass/cutlass.h")):
+            patterns += [f"{os.path.normpath(folder)}/{name}" for name in _CUTLASS]
     workspace.write(FILE, os.fsencode("\n".join(patterns)))
 
 

@@ -43,7 +43,8 @@ def preprocess(workspace: Workspace, name: str, command: Sequence[str], unit: st
     """
     if workspace.recipe.framework:
         command = [*command, "-dD"]  # Keep #define lines: native/pruner must know which macros the user defines.
-    if headers := headers_of(workspace.recipe.sources[0].text):
+    headers = headers_of(workspace.recipe.sources[0].text)
+    if headers and workspace.takes_short_route and workspace.recipe.framework:
         with ignoring_errors():  # If the source has an error, the ordinary preprocessor run below reports it.
             if parts := _preprocess_after_prefix(workspace, name, command, unit, headers):
                 return parts

@@ -17,7 +17,7 @@ from kilnjit._toolchains.workspace import Workspace
 from kilnjit.errors import CompileError, InterruptedBuildError
 
 # A host compiler flag is safe for pruning if it matches _KNOWN_FLAG and does not match _EXCEPTION.
-_KNOWN_FLAG = r"-(f|g|m|O|W|w$|std=|pthread$|pipe$|pedantic|-param|-sysroot=)"
+_KNOWN_FLAG = r"-(B/|f|g|m|O|W|w$|std=|pthread$|pipe$|pedantic|-param|-sysroot=)"
 _EXCEPTION = r"-(f(lto|keep-|modules|plugin|no-implicit|no-weak|directives|preprocessed|debug-cpp|\w+-charset)|Wp,)"
 # Syntax errors and unknown names. Pruning can cause these only by removing the very names that they mention. So if the
 # error persists once those names are restored, pruning is not the cause.

@@ -25,7 +25,7 @@ class Unit:
         self.module_name: str | None = None  # The Python module's name, if module_name.py removed it from the text.
         self._workspace = workspace
         self._source = source
-        self._options = list(options)
+        self.options = list(options)
 
     def prepare(self) -> None:
         self.preprocess()
@@ -39,6 +39,9 @@ class Unit:
             self._workspace.write(self.parts[-1], renamed)
             self.module_name = name
 
+    def unpruned_text(self) -> bytes:
+        return b"".join(map(self._workspace.read, self.parts))
+
     def keep(self, names: Set[str]) -> bool:
         """Prune again, keeping every declaration of these names. Return True if the pruned text changed."""
         if names <= self._kept_names:
@@ -49,7 +52,9 @@ class Unit:
         return self._workspace.read(self.output) != earlier_text
 
     def prune(self) -> None:
-        options = list(self._options)
+        options = list(self.options)
+        if self._workspace.settings.why_full_build:
+            options.append("--keep-all")
         if self._workspace.settings.keeps_all_bodies:
             options.append("--all-bodies")
         if self.uses_support:

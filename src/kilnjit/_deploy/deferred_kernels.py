@@ -1,0 +1,131 @@
+"""Lists the recipes of the kernels that binaries have left for their first use."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.metadata
+import json
+import re
+import urllib.parse
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from kilnjit import _devices, _toolchains
+from kilnjit._build import on_demand
+from kilnjit._model.formats import device_text
+from kilnjit._model.formats.device_text import DeviceText
+from kilnjit._model.formats.record import RecordedKernel
+from kilnjit._model.recipe import Recipe
+from kilnjit._system.elf import read_elf
+from kilnjit._system.settings import Settings
+from kilnjit.errors import ArgumentError, LoadError
+
+_SHARED_LIBRARY = r".*\.so[.\d]*"
+# The id in the symbol of a file-local kernel. It changes if the package is built again with other headers.
+_MODULE_ID = r"[0-9a-f]{8}_7_unit_cu_[0-9a-f]{8}"
+
+
+def texts_in(binary: bytes) -> list[DeviceText]:
+    elf = read_elf(binary)
+    if not elf:
+        return []
+    sections = [elf.content(section) for section in elf.sections if section.name == device_text.SECTION]
+    return [text for section in sections for text in device_text.all_in(section)]
+
+
+def of_package(name: str, arches: Sequence[str], settings: Settings) -> list[Recipe]:
+    """Return a recipe for all the kernels of each source, for each of `arches` or else for the devices here."""
+    texts = [text for path in _libraries_of(name) for text in texts_in(path.read_bytes())]
+    if not texts:
+        raise LoadError(f"{name} has left no kernels for later. Only a package from `kilnjit install` does.")
+    devices = _devices_in(arches) or [_devices.choose_target(texts[0].summary.backend, "", settings)]
+    everything = [(text, "") for text in texts]
+    return [recipe for each in devices for recipe in _for_devices(everything, each)]
+
+
+class RecordedKernels:
+    """Finds recorded kernels in the binaries that hold their text now."""
+
+    def __init__(self, built_texts: Iterable[DeviceText]) -> None:
+        """`built_texts` come from the extensions that the records list."""
+        self._built_texts = list(built_texts)
+        self._texts_in_file = functools.cache(_texts_in_file)
+        self._symbols: dict[str, list[str]] = {}
+
+    def recipes(self, kernel: RecordedKernel, library: str, arches: Sequence[str]) -> list[Recipe]:
+        texts = [
+            text for text in (*self._built_texts, *self._texts_in_file(library)) if text.summary.name == kernel.source
+        ]
+        if not texts:
+            raise LoadError(f"{library} is missing, or lacks the text of {kernel.source}. Run `kilnjit install` first.")
+        wanted = re.sub(_MODULE_ID, "", kernel.symbol)
+        found = [
+            (text, symbol)
+            for text in texts
+            for symbol in self._kernels(text)
+            if re.sub(_MODULE_ID, "", symbol) == wanted
+        ]
+        # Anything else, such as a variable, is in the code of the whole source.
+        found = found or [(text, "") for text in texts]
+        return [
+            recipe for devices in _devices_in(arches) or [kernel.devices] for recipe in _for_devices(found, devices)
+        ]
+
+    def _kernels(self, text: DeviceText) -> list[str]:
+        if text.summary.digest not in self._symbols:
+            stages, _ = device_text.unpack_body(text.recipe("", ()))
+            self._symbols[text.summary.digest] = list(stages.kernels)
+        return self._symbols[text.summary.digest]
+
+
+def _for_devices(wanted: Sequence[tuple[DeviceText, str]], devices: Sequence[str]) -> list[Recipe]:
+    """Return the recipes for those symbols whose source has code for the devices. Raise LoadError if none has."""
+    recipes = []
+    refusals = []
+    for text, symbol in wanted:
+        try:
+            recipes.append(text.recipe(symbol, on_demand.target_for(text, devices)))
+        except LoadError as error:
+            refusals.append(error)
+    if not recipes:
+        raise refusals[0]
+    return recipes
+
+
+def _devices_in(arches: Sequence[str]) -> list[Sequence[str]]:
+    return [[device] for arch in arches for device in _toolchains.parse_target(arch, "arch")[1]]
+
+
+def _texts_in_file(path: str) -> list[DeviceText]:
+    with contextlib.suppress(OSError):
+        return texts_in(Path(path).read_bytes())
+    return []
+
+
+def _libraries_of(name: str) -> list[Path]:
+    """Return the shared libraries of an installed package. `name` is the name that pip or `import` takes."""
+    try:
+        distributions = [importlib.metadata.distribution(name)]
+    except (importlib.metadata.PackageNotFoundError, ValueError):
+        distributions = list(
+            map(importlib.metadata.distribution, importlib.metadata.packages_distributions().get(name, ()))
+        )
+    if not distributions:
+        raise ArgumentError(f"no package named {name!r} is installed.")
+    paths = []
+    for distribution in distributions:
+        paths += [Path(str(file.locate())) for file in distribution.files or ()]
+        paths += _editable_files(distribution)
+    return sorted({path.resolve() for path in paths if re.fullmatch(_SHARED_LIBRARY, path.name) and path.is_file()})
+
+
+def _editable_files(distribution: importlib.metadata.Distribution) -> list[Path]:
+    """Return the libraries in the project's folder if the package is installed with `-e`. pip does not list those."""
+    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    if not origin.get("dir_info", {}).get("editable"):
+        return []
+    folder = Path(urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path))
+    is_hidden_or_built = re.compile(r"\..*|build|site-packages")
+    found = folder.rglob("*.so")
+    return [path for path in found if not any(map(is_hidden_or_built.fullmatch, path.relative_to(folder).parts))]

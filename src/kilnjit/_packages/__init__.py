@@ -1,0 +1,1 @@
+"""Does the compiles of other build systems: `kilnjit cc`, and `kilnjit install` on top of it."""

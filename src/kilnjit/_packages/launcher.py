@@ -1,0 +1,113 @@
+"""Implements `kilnjit cc`: does a compiler's command through kilnjit, or else runs the command unchanged."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from kilnjit._build import clock_macros
+from kilnjit._build.obtain import obtain
+from kilnjit._model import relocation
+from kilnjit._model.artifact import ALL_KERNELS_NOTE, Artifact
+from kilnjit._model.recipe import ON_DEMAND, Recipe
+from kilnjit._packages import command as commands
+from kilnjit._packages import command_recipe, stand_ins
+from kilnjit._packages.command import CompileCommand, Depfile, UnknownCommand
+from kilnjit._system import file_state, log, processes, scratch, settings
+from kilnjit._system.paths import resolve
+from kilnjit._system.settings import Settings
+from kilnjit._toolchains.toolchain import PACKAGE_LINK
+from kilnjit._toolchains.workspace import BINARY_SUFFIX
+from kilnjit.errors import ArgumentError, CompileError, InterruptedBuildError, ToolchainError
+
+# pip hides a build's output, so `kilnjit install` names a file here. It gets a line for each CUDA source.
+NOTES_VARIABLE = "_KILNJIT_NOTES"
+DEFERRED_NOTE = "deferred"
+_CMAKE_TEST = r"/CMake(Scratch|Tmp)/|/CMakeCUDA\w+\.cu"
+# With one of these variables, the compiler writes a depfile that its command does not mention.
+_DEPFILE_VARIABLES = ("DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES")
+
+
+def launch(words: Sequence[str]) -> NoReturn:
+    """Do the command `words`, and exit with its status."""
+    current = settings.read()
+    defers_kernels = current.defers_kernels
+    name, *arguments = stand_ins.real_command(words, current)
+    compiler = current.which(name)
+    if not compiler:
+        raise ToolchainError(f"{name!r} is not a program that can be run.")
+    try:
+        _compile(compiler, arguments, current)
+    except InterruptedBuildError:
+        raise
+    except (UnknownCommand, ArgumentError, CompileError, ToolchainError, OSError) as problem:
+        # After a compile error too, the compiler's own messages and status are what the caller expects.
+        reason = str(problem).partition("\n")[0].rstrip(".")
+        log.info(f"{name} runs unchanged: {reason}")
+        source = next((word for word in arguments if word.endswith(".cu")), "")
+        if defers_kernels and source and not re.search(_CMAKE_TEST, os.path.abspath(source)):
+            _note(f"{ALL_KERNELS_NOTE}{os.path.basename(source)}, since {reason}", current)
+        processes.become([compiler, *arguments])
+    sys.exit(0)
+
+
+def _compile(compiler: str, arguments: Sequence[str], current: Settings) -> None:
+    if any(map(current.get, _DEPFILE_VARIABLES)):
+        raise UnknownCommand("a variable asks for a depfile")
+    if commands.is_nvcc(compiler):
+        arguments = [*current.words("NVCC_PREPEND_FLAGS"), *arguments, *current.words("NVCC_APPEND_FLAGS")]
+    command = commands.parse(compiler, arguments)
+    if command.host_compiler:
+        host_compiler, *host_flags = stand_ins.real_command([command.host_compiler], current)
+        if host_flags:
+            raise UnknownCommand("its host compiler has flags of its own")
+        command = command._replace(host_compiler=host_compiler)
+    recipe, current = command_recipe.of(command, compiler, current)
+    artifact = obtain(recipe, current)
+    if artifact.why_uncacheable and not clock_macros.is_the_reason(artifact.why_uncacheable):
+        raise UnknownCommand(artifact.why_uncacheable)  # The depfile could lack a header.
+
+    if os.path.exists(command.output) and not os.path.isfile(command.output):
+        raise UnknownCommand(f"{command.output} is not a file")
+    if command.depfile:
+        with open(command.depfile.path, "wb") as file:
+            file.write(os.fsencode(_rules(command, command.depfile, recipe, artifact, current)))
+    scratch.write_whole(os.path.abspath(command.output), artifact.binary)
+
+    notes = artifact.report.all_kernels_notes()
+    sys.stderr.writelines(line for line in artifact.report.log.splitlines(keepends=True) if line.rstrip() not in notes)
+    for note in notes:
+        _note(note, current)
+    if command.lang == "cuda" and ON_DEMAND in recipe.modes and not notes and current.get(NOTES_VARIABLE):
+        _note(DEFERRED_NOTE, current)
+
+
+def _note(line: str, current: Settings) -> None:
+    if path := current.get(NOTES_VARIABLE):
+        with open(path, "a", errors="replace") as file:
+            file.write(f"{line}\n")
+    else:
+        log.say(line)
+
+
+def _rules(command: CompileCommand, depfile: Depfile, recipe: Recipe, artifact: Artifact, current: Settings) -> str:
+    """Return the text of a depfile, with the user's folders spelled as the command spelled them."""
+    links = artifact.links | {
+        link: command.folders_as_given.get(root, root) or "." for link, root in recipe.links.items()
+    }
+    headers = []
+    for path, state in artifact.inputs.items():
+        is_header = file_state.is_content(state) and not re.search(BINARY_SUFFIX, path)
+        is_wanted = depfile.lists_system_headers or relocation.is_user_file(path, recipe, current.header_path)
+        if is_header and is_wanted and path != command.source and not path.startswith(f"{PACKAGE_LINK}/"):
+            headers.append(path)
+    source, *listed = (
+        commands.quoted_for_make(resolve(path, links).removeprefix("./")) for path in (recipe.sources[0].path, *headers)
+    )
+    rules = [f"{' '.join(depfile.targets)}: " + " \\\n ".join([source, *listed])]
+    if depfile.has_phony_rules:
+        rules += [f"{header}:" for header in listed]
+    return "\n".join(rules) + "\n"

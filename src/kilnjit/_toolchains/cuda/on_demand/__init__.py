@@ -1,0 +1,1 @@
+"""Compiles a source's kernels apart from its host code. docs/architecture.md describes the steps."""

@@ -1,0 +1,175 @@
+"""Builds the object of a .cu file whose kernels are compiled apart from its host code: later, or in several parts.
+
+cicc generates each kernel's host stub and registration, so it runs once on the device text without the kernels' bodies.
+The object then gets other data in place of NVIDIA's fatbin, and the code in runtime/ to read that data.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+
+from kilnjit._model.formats import device_text
+from kilnjit._model.formats.device_text import DeviceStages, DeviceText, Summary
+from kilnjit._system import parallel
+from kilnjit._system.hashing import digest
+from kilnjit._toolchains.cuda import short_route
+from kilnjit._toolchains.cuda.nvcc_stages import Stages, value_of
+from kilnjit._toolchains.cuda.on_demand import device_stages, gates, interception
+from kilnjit._toolchains.cuda.on_demand.device_stages import DeviceCompiler
+from kilnjit._toolchains.cuda.short_route import CudaSource
+from kilnjit._toolchains.cuda.tools import Nvcc
+from kilnjit._toolchains.pruning import libraries
+from kilnjit._toolchains.pruning.unit import Unit
+from kilnjit._toolchains.setbacks import Reason, Setback
+from kilnjit._toolchains.workspace import Workspace
+
+# Replaces the file that fatbinary would write. NVIDIA's stub file includes it, and registers `__fatDeviceText`.
+_FATBIN_FILE = """#include "fatbinary_section.h"
+extern "C" const unsigned long long {label}[];
+static const __fatBinC_Wrapper_t __fatDeviceText = {{FATBINC_MAGIC, FATBINC_VERSION, {label}, 0}};
+"""
+_UNKNOWN_REGISTRATION = rb"__cudaRegister(?!(?:Entry|Variable|Binary|All)\b)(\w+)"
+_BEFORE_CPP17 = ("--c++03", "--c++11", "--c++14")
+_WRITES_VARIABLES = rb"cuda\w+ToSymbol|cudaGetSymbolAddress"
+
+
+class _WithoutBodies(CudaSource):
+    """Finds a source's kernels, and writes their host stubs, without compiling the kernels."""
+
+    def __init__(self, workspace: Workspace, nvcc: Nvcc, stages: Stages, source: str) -> None:
+        super().__init__(workspace, nvcc, stages, source)
+        self._nvcc = nvcc
+        # With several targets, nvcc uses the stubs of just one of them.
+        stub_file = value_of(self._cudafe, "--stub_file_name")
+        self._cicc = next(command for command in stages.cicc if stub_file in command)
+        self._stub_file = stub_file
+        self._device_units = {value_of(command, "-o"): self._unit_of(command) for command in stages.cicc}
+        self._stub_unit = self._unit_of(self._cicc)
+
+    def _unit_of(self, cicc: Sequence[str]) -> Unit:
+        return next(unit for unit in self.units if unit.output in cicc)
+
+    def _find_kernels(self, marked: bytes) -> DeviceStages:
+        """Run cicc, which writes the stub file. Return the stages that would compile the kernels."""
+        workspace = self._workspace
+        has_gates = not any(word in _BEFORE_CPP17 for word in self._cicc)
+        source = workspace.write("stubs.ii", gates.without_bodies(marked, writes_keys=has_gates))
+        command = [source if word == self._stub_unit.output else word for word in self._cicc]
+        self._run_cicc([*command, "-w"], source)
+        kernels = gates.keys_in(os.fsdecode(workspace.read(value_of(command, "-o"))))
+        files = {name: workspace.read(name) for name in (self._id_file, libraries.FILE, short_route.NAMES_FILE)}
+        return device_stages.from_nvcc(self._stages)._replace(
+            files={name: content.decode(errors="surrogateescape") for name, content in files.items()},
+            kernels=kernels,
+            may_prune=workspace.takes_short_route,
+        )
+
+    def _unknown_registration(self) -> str:
+        """Return the kind of thing, other than kernels and plain variables, that the stub file registers, or ""."""
+        found = re.search(_UNKNOWN_REGISTRATION, self._workspace.read(self._stub_file))
+        return found[1].decode() if found else ""
+
+    def _compile_host_code_alone(self) -> None:
+        self._workspace.write(self._fatbin_file, _FATBIN_FILE.format(label=self._label).encode())
+        self._compile_host_code(["-fno-lto"])  # The linker cannot redirect the calls in an object that holds no code.
+
+    def _embed(self, assembly: Sequence[str]) -> None:
+        """Write fatbin.o from lines of assembly, which must define `self._label`."""
+        lines = [f".weak {self._label}", f".hidden {self._label}", *assembly, '.section .note.GNU-stack, ""', ""]
+        self._workspace.write("fatbin.s", "\n".join(lines).encode())
+        self._workspace.run([*self._compiler.command, "-c", "fatbin.s", "-o", "fatbin.o"])
+
+
+class DeferredSource(_WithoutBodies):
+    """Embeds the source's device text, from which each kernel is compiled at its first use."""
+
+    def prepare_device_unit(self, unit: Unit) -> None:
+        unit.preprocess()
+        if unit is self._stub_unit:
+            # The stubs depend only on host code and on declarations.
+            unit.options = [*short_route.pruner_options("host-code"), "--mark-kernels"]
+            unit.prune()
+
+    @property
+    def pruned_units(self) -> list[Unit]:
+        return [self._host_unit, self._stub_unit]
+
+    def _compile_own_code(self) -> None:
+        workspace = self._workspace
+        find_kernels = functools.partial(self._find_kernels, workspace.read(self._stub_unit.output))
+        _, stages = parallel.side_by_side(self._run_cudafe, find_kernels)
+        assert isinstance(stages, DeviceStages)
+        if kind := self._unknown_registration():
+            reason = "it has a __managed__ variable" if kind == "ManagedVariable" else f"it registers a {kind}"
+            raise Setback(Reason.KERNELS_NOT_DEFERRABLE, details=reason)
+        self._compile_host_code_alone()
+        host_writes_variables = bool(re.search(_WRITES_VARIABLES, workspace.read("host.o")))
+        text = self._device_text(stages._replace(host_writes_variables=host_writes_variables))
+        workspace.write("device.text", text.to_bytes())
+        section = f'.section {device_text.SECTION}, "a"'
+        self._embed([section, ".balign 8", f"{self._label}:", '.incbin "device.text"', ".balign 8"])
+        interception.redirect(workspace, self._nvcc, "host.o")
+
+    def _device_text(self, stages: DeviceStages) -> DeviceText:
+        texts = {name: unit.unpruned_text() for name, unit in self._device_units.items()}
+        body = device_text.pack_body(stages, texts)
+        recipe = self._workspace.recipe
+        source = recipe.sources[0]
+        summary = Summary(
+            device_text.FORMAT,
+            source.name,
+            source.lang,
+            recipe.backend,
+            self._nvcc.version,
+            [*stages.images],
+            digest(body),
+        )
+        return DeviceText(summary, f"{self._nvcc.root}/bin/nvcc", body)
+
+
+class SplitSource(_WithoutBodies):
+    """Embeds all the kernels. If there are many, they are compiled in several parts at once."""
+
+    def prepare_device_unit(self, unit: Unit) -> None:
+        unit.options.append("--mark-kernels")
+        unit.prepare()
+
+    def _compile_own_code(self) -> None:
+        workspace = self._workspace
+        texts = {name: workspace.read(unit.output) for name, unit in self._device_units.items()}
+        find_kernels = functools.partial(self._find_kernels, workspace.read(self._stub_unit.output))
+        _, stages = parallel.side_by_side(self._run_cudafe, find_kernels)
+        assert isinstance(stages, DeviceStages)
+        if self._unknown_registration() or device_stages.part_count(stages, workspace) == 1:
+            for name, unit in self._device_units.items():
+                workspace.write(unit.output, gates.with_every_body(texts[name]))
+            self._compile_device_code()
+            self._embed_fatbin()
+            return
+        host_text = workspace.read(self._host_unit.output)
+        stages = stages._replace(host_writes_variables=bool(re.search(_WRITES_VARIABLES, host_text)))
+        parallel.side_by_side(self._compile_host_code_alone, lambda: self._embed_modules(stages, texts))
+        interception.redirect(workspace, self._nvcc, "host.o", only_registration=True)
+
+    def _embed_modules(self, stages: DeviceStages, texts: dict[str, bytes]) -> None:
+        """Compile the kernels, and embed them with the table that `ModuleTable` in runtime/sources.h describes."""
+        workspace = self._workspace
+        modules = DeviceCompiler(workspace, self._nvcc.root, stages, list(stages.images)).all_kernels(texts)
+        data = []
+        table = [
+            '.section .data.rel.ro, "aw"',
+            ".balign 8",
+            f"{self._label}:",
+            '.asciz "kjparts"',
+            f".quad {len(modules)}",
+        ]
+        for index, module in enumerate(modules):
+            code = workspace.write(f"module{index}.code", module.code)
+            symbols = workspace.write(f"module{index}.symbols", "\n".join(module.symbols).encode() + b"\0")
+            data += ['.section .nv_fatbin, "a"', ".balign 8", f".L{code}:", f'.incbin "{code}"']
+            data += [".section .rodata", f".L{symbols}:", f'.incbin "{symbols}"']
+            table.append(f".quad .L{symbols}, .L{code}")
+        self._embed([*data, *table])

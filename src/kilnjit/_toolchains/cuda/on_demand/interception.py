@@ -1,0 +1,47 @@
+"""Redirects an object's calls of the CUDA runtime to the functions in runtime/, and adds those to the object.
+
+Another build system may link the object, so the object has to be complete by itself.
+"""
+
+from __future__ import annotations
+
+import re
+
+from kilnjit._system.elf import Elf
+from kilnjit._toolchains.cuda import linker, toolkits
+from kilnjit._toolchains.cuda.tools import Nvcc
+from kilnjit._toolchains.toolchain import PACKAGE_LINK
+from kilnjit._toolchains.workspace import Workspace
+
+_SOURCE = f"{PACKAGE_LINK}/_toolchains/cuda/on_demand/runtime/runtime.cpp"
+_FLAGS = "-std=c++17 -O2 -w -fPIC -fvisibility=hidden -ffunction-sections -fdata-sections".split()
+_PREFIX = "__wrap_"  # The linker's --wrap=NAME sends calls of NAME to the function with this prefix.
+_REGISTRATION = r"__cuda(Unr|R)egister\w+"
+# This matches every function that runtime.cpp wraps, and some others. It saves a compile for most host code.
+MAY_TAKE_ADDRESS = rb"cuda\w*(Launch|Func|Kernel|Occupancy|Node|Symbol)\w*\0"
+
+
+def redirect(workspace: Workspace, nvcc: Nvcc, name: str, only_registration: bool = False) -> None:
+    """Rewrite the object file `name`."""
+    compiler = nvcc.host.command
+    folders = [linker.through_link(folder, nvcc) for folder in toolkits.at(nvcc.root, "").includes]
+    includes = [word for folder in folders for word in ("-isystem", folder)]
+    workspace.run_cached(
+        "runtime", [*compiler, *_FLAGS, *includes, "-c", _SOURCE, "-o", "runtime.o"], [], ["runtime.o"]
+    )
+
+    defined = {symbol.name for symbol in Elf(workspace.read("runtime.o")).symbols if symbol.section}
+    original = workspace.read(name)
+    called = [symbol.name for symbol in Elf(original).symbols if not symbol.section]
+    wrapped = [function for function in called if _PREFIX + function in defined]
+    if only_registration:
+        wrapped = [function for function in wrapped if re.fullmatch(_REGISTRATION, function)]
+    if not wrapped:
+        return
+    combine = [*compiler, "-r", "-nostdlib"]
+    wraps = [f"-Wl,--wrap={function}" for function in wrapped]
+    workspace.run([*combine, *wraps, workspace.write("unwrapped.o", original), "-o", "wrapped.o"])
+    # Take only the needed wrappers. Others may call a function that an older libcudart lacks.
+    roots = [f"-Wl,--undefined={_PREFIX}{function}" for function in wrapped]
+    workspace.run([*combine, "-Wl,--gc-sections", *roots, "runtime.o", "-o", "wrappers.o"])
+    workspace.run([*combine, "wrapped.o", "wrappers.o", "-o", name])
