@@ -41,7 +41,7 @@ _NVCC_SWITCH = r"""--?(
     expt-relaxed-constexpr|(expt-)?extended-lambda|use_fast_math|lineinfo|generate-line-info|g|debug|G|device-debug
     |w|disable-warnings|m64|restrict|res-usage|resource-usage|no-compress|allow-unsupported-compiler|src-in-ptx
     |source-in-ptx|extra-device-vectorization|display-error-number|forward-unknown-to-host-(compiler|linker)|Wreorder
-    |Wno-deprecated-(gpu-targets|declarations)|Wdefault-stream-launch|Wext-lambda-captures-this|no-exceptions|O\d|[DU].+
+    |Wno-deprecated-(gpu-targets|declarations)|Wdefault-stream-launch|Wext-lambda-captures-this|no-exceptions|[Ot]\d+|[DU].+
 )"""
 _NVCC_FLAG_WITH_VALUE = r"""--?(
     D|U|define-macro|undefine-macro|O|optimize|std|gencode|generate-code|arch|gpu-architecture|code|gpu-code|t|threads

@@ -36,7 +36,8 @@ class Stages(NamedTuple):
 
 def ask(workspace: Workspace, command: Sequence[str]) -> Stages:
     """Return the stages of an nvcc command. Raise FullBuildNeeded if a stage runs an unknown program."""
-    listing = workspace.run([*command, "-dryrun"], NVCC_VARIABLES, keeps_messages=False).errors
+    serial = _without_threads(command)  # With threads, nvcc lists its stages with a shell's redirections.
+    listing = workspace.run([*serial, "-dryrun"], NVCC_VARIABLES, keeps_messages=False).errors
     workspace.commands[-1] = list(command)  # The report shows the real command, without -dryrun.
     variables: dict[str, str] = {}
     found: dict[str, list[Command]] = {name: [] for name in ("-E", *_NVIDIA_PROGRAMS, "-c")}
@@ -54,6 +55,17 @@ def ask(workspace: Workspace, command: Sequence[str]) -> Stages:
             raise FullBuildNeeded(f"nvcc has an unusual stage for these flags ({name})")
     env = {name: variables[name] for name in _PASSED_VARIABLES if name in variables}
     return Stages(env, found["-E"], found["cudafe++"], found["cicc"], found["ptxas"], found["fatbinary"], found["-c"])
+
+
+def _without_threads(command: Sequence[str]) -> Command:
+    kept = []
+    rest = iter(command)
+    for word in rest:
+        if word in ("-t", "--threads"):
+            next(rest, None)
+        elif not re.fullmatch(r"(-t=?|--threads=)\d+", word):
+            kept.append(word)
+    return kept
 
 
 def value_of(command: Command, flag: str) -> str:

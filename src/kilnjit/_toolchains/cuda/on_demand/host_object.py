@@ -26,11 +26,6 @@ from kilnjit._toolchains.pruning.unit import Unit
 from kilnjit._toolchains.setbacks import Reason, Setback
 from kilnjit._toolchains.workspace import Workspace
 
-# Replaces the file that fatbinary would write. NVIDIA's stub file includes it, and registers `__fatDeviceText`.
-_FATBIN_FILE = """#include "fatbinary_section.h"
-extern "C" const unsigned long long {label}[];
-static const __fatBinC_Wrapper_t __fatDeviceText = {{FATBINC_MAGIC, FATBINC_VERSION, {label}, 0}};
-"""
 _UNKNOWN_REGISTRATION = rb"__cudaRegister(?!(?:Entry|Variable|Binary|All)\b)(\w+)"
 _BEFORE_CPP17 = ("--c++03", "--c++11", "--c++14")
 _WRITES_VARIABLES = rb"cuda\w+ToSymbol|cudaGetSymbolAddress"
@@ -73,7 +68,8 @@ class _WithoutBodies(CudaSource):
         return found[1].decode() if found else ""
 
     def _compile_host_code_alone(self) -> None:
-        self._workspace.write(self._fatbin_file, _FATBIN_FILE.format(label=self._label).encode())
+        header = f'#define KILNJIT_DATA {self._label}\n#include "{interception.FOLDER}/stubs.h"\n'
+        self._workspace.write(self._fatbin_file, header.encode())
         self._compile_host_code(["-fno-lto"])  # The linker cannot redirect the calls in an object that holds no code.
 
     def _embed(self, assembly: Sequence[str]) -> None:

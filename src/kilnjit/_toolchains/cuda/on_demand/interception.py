@@ -13,7 +13,8 @@ from kilnjit._toolchains.cuda.tools import Nvcc
 from kilnjit._toolchains.toolchain import PACKAGE_LINK
 from kilnjit._toolchains.workspace import Workspace
 
-_SOURCE = f"{PACKAGE_LINK}/_toolchains/cuda/on_demand/runtime/runtime.cpp"
+FOLDER = f"{PACKAGE_LINK}/_toolchains/cuda/on_demand/runtime"
+_SOURCE = f"{FOLDER}/runtime.cpp"
 _FLAGS = "-std=c++17 -O2 -w -fPIC -fvisibility=hidden -ffunction-sections -fdata-sections".split()
 _PREFIX = "__wrap_"  # The linker's --wrap=NAME sends calls of NAME to the function with this prefix.
 _REGISTRATION = r"__cuda(Unr|R)egister\w+"
