@@ -9,6 +9,7 @@ followed by that much data.
 3. The server sends three fields: an error message or nothing, a module's symbols, and that module's code.
 """
 
+import contextlib
 import os
 import select
 import signal
@@ -34,7 +35,8 @@ def serve() -> None:
     if os.fork():  # The program waits for this process, and so is left with no child.
         os._exit(0)
     os.closerange(_STDERR + 1, os.sysconf("SC_OPEN_MAX"))
-    os.dup2(_STDERR, _STDOUT)  # Whatever reads the program's output must not wait for the server.
+    with contextlib.suppress(OSError):
+        os.dup2(_STDERR, _STDOUT)  # The server must not write among the program's results.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     settings.added_bundles.extend(filter(os.path.exists, environment.get(settings.ADDED_BUNDLES_VARIABLE).split("\n")))
     threads.start(_stop_when_client_is_gone, "client")

@@ -39,7 +39,7 @@ def of_package(name: str, arches: Sequence[str], settings: Settings) -> list[Rec
     texts = [text for path in _libraries_of(name) for text in texts_in(path.read_bytes())]
     if not texts:
         raise LoadError(f"{name} has left no kernels for later. Only a package from `kilnjit install` does.")
-    devices = _devices_in(arches) or [_devices.choose_target(texts[0].summary.backend, "", settings)]
+    devices = _devices_in(arches) or _devices_here(texts[0], settings)
     everything = [(text, "") for text in texts]
     return [recipe for each in devices for recipe in _for_devices(everything, each)]
 
@@ -95,6 +95,14 @@ def _for_devices(wanted: Sequence[tuple[DeviceText, str]], devices: Sequence[str
 
 def _devices_in(arches: Sequence[str]) -> list[Sequence[str]]:
     return [[device] for arch in arches for device in _toolchains.parse_target(arch, "arch")[1]]
+
+
+def _devices_here(text: DeviceText, settings: Settings) -> list[Sequence[str]]:
+    """Return the visible devices as one group, as a run asks for them. Without any, the settings name the targets."""
+    visible = [] if settings.names_target else _devices.for_recipe(text.recipe("", ())).visible_targets()
+    if visible:
+        return [visible]
+    return [[target] for target in _devices.choose_target(text.summary.backend, "", settings)]
 
 
 def _texts_in_file(path: str) -> list[DeviceText]:

@@ -89,7 +89,7 @@ class DeviceCompiler:
         self._stages = stages
         # The driver compiles PTX for a target whose machine code the package did not ask for.
         self._images = [stages.images.get(target) or stages.images[f"{target}+PTX"] for target in targets]
-        self._is_pruned = stages.may_prune and not workspace.settings.why_full_build
+        self.is_pruned = stages.may_prune and not workspace.settings.why_full_build
         self.ptx_names = sorted({image.ptx for image in self._images})
 
     def one_kernel(self, texts: Mapping[str, bytes], symbol: str) -> DeviceModule:
@@ -139,12 +139,12 @@ class DeviceCompiler:
             workspace.write(f"{stem}.ii", gates.with_gates(text, gate) if gate else gates.with_every_body(text))
             self._run("nvvm/bin/cicc", [*self._stages.cicc[ptx_name], *quiet, f"{stem}.ii", *outputs])
             code = os.fsdecode(workspace.read(f"{stem}.ptx"))
-            if self._is_pruned and not any(image.ptx == ptx_name and image.ptxas for image in self._images):
+            if self.is_pruned and not any(image.ptx == ptx_name and image.ptxas for image in self._images):
                 nvcc_stages.check_calls_in(code)  # Otherwise ptxas checks them.
             kernels = frozenset(symbol for symbol, key in gates.keys_in(code).items() if key is None)
             if gate:
-                as_c = os.fsdecode(workspace.read(f"{stem}.gpu"))
-                if sharing.needs_whole_source(code, as_c, self._stages.host_writes_variables):
+                read_as_c = functools.partial(workspace.read, f"{stem}.gpu")
+                if sharing.needs_whole_source(code, read_as_c, self._stages.host_writes_variables):
                     raise CannotSplit
                 workspace.write(f"{stem}.ptx", os.fsencode(gates.without_left_out_kernels(code)))
             for image in self._images:

@@ -5,7 +5,10 @@ Each module has its own copy of every variable, and a function's address is vali
 
 from __future__ import annotations
 
+import collections
+import os
 import re
+from collections.abc import Callable, Sequence
 
 from kilnjit._toolchains.cuda import ptx
 
@@ -21,8 +24,11 @@ _MOVED_SYMBOL = re.compile(r"\bmov\.\w+\s+%?\w+,\s*([A-Za-z_$][\w$]*)")
 _COMMENT_OR_DEBUG_DATA = re.compile(r"//.*|^\.b\d+ .*|^\s*\.file\s.*", re.M)
 
 
-def needs_whole_source(code: str, as_c: str, host_writes_variables: bool) -> bool:
-    """Say whether the PTX `code` uses a variable that can change, or the address of a function."""
+def needs_whole_source(code: str, read_as_c: Callable[[], bytes], host_writes_variables: bool) -> bool:
+    """Say whether the PTX `code` uses a variable that can change, or the address of a function.
+
+    `read_as_c` returns the same code as C, which can be a hundred megabytes.
+    """
     if _INDIRECT_CALL.search(code):
         return True
     functions = {*_DEFINED_FUNCTION.findall(code), *_KERNEL.findall(code)}
@@ -30,13 +36,17 @@ def needs_whole_source(code: str, as_c: str, host_writes_variables: bool) -> boo
     in_initializers = {name for _, _, initializer in variables for name in ptx.NAME.findall(initializer)}
     if not functions.isdisjoint([*_MOVED_SYMBOL.findall(code), *in_initializers]):
         return True
-    # The runtime lets host code overwrite even a `const` variable.
-    constants = set() if host_writes_variables else set(_CONSTANT_IN_C.findall(as_c))
-    changeable = [
-        name for _, name, _ in variables if not (name in constants or re.fullmatch(_COMPILERS_CONSTANT, name))
-    ]
-    mentioned = [name for name in changeable if code.count(name) > 1]  # One mention is the declaration.
-    if not mentioned:
-        return False
-    names = ptx.NAME.findall(_COMMENT_OR_DEBUG_DATA.sub("", code))
-    return any(names.count(name) > 1 for name in mentioned)
+    own = [name for _, name, _ in variables if not re.fullmatch(_COMPILERS_CONSTANT, name)]
+    used = _used(own, code)
+    if used and not host_writes_variables:  # The runtime lets host code overwrite even a `const` variable.
+        used.difference_update(_CONSTANT_IN_C.findall(os.fsdecode(read_as_c())))
+    return bool(used)
+
+
+def _used(variables: Sequence[str], code: str) -> set[str]:
+    """Return the variables that the code mentions apart from their declarations."""
+    candidates = [name for name in variables if code.count(name) > 1]
+    if not candidates:
+        return set()
+    counts = collections.Counter(ptx.NAME.findall(_COMMENT_OR_DEBUG_DATA.sub("", code)))
+    return {name for name in candidates if counts[name] > 1}
