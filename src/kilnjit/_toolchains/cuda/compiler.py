@@ -27,7 +27,7 @@ from kilnjit._toolchains.cuda import (
 from kilnjit._toolchains.cuda.nvrtc import compiler as nvrtc
 from kilnjit._toolchains.cuda.nvrtc.attempt import DeviceCode
 from kilnjit._toolchains.cuda.on_demand import first_use, interception
-from kilnjit._toolchains.cuda.on_demand.host_object import DeferredSource, SplitSource
+from kilnjit._toolchains.cuda.on_demand.host_object import CannotDefer, DeferredSource, SplitSource
 from kilnjit._toolchains.cuda.short_route import CudaSource
 from kilnjit._toolchains.cuda.tools import NVCC_VARIABLES, CudaCompiler, DeviceTools, Nvcc, Nvrtc
 from kilnjit._toolchains.host import compiler as host
@@ -197,6 +197,8 @@ def _compile_without_kernels(nvcc: Nvcc, workspace: Workspace, command: Sequence
     try:
         with contextlib.nullcontext() if workspace.takes_short_route else giving_up_on_errors("it needs its kernels"):
             short_route.compile_object(workspace, nvcc, command, "unit.cu", "output", DeferredSource)
+    except CannotDefer as problem:
+        raise Setback(Reason.KERNELS_NOT_DEFERRABLE, details=problem) from None
     except FullBuildNeeded as problem:
         if workspace.takes_short_route:
             raise

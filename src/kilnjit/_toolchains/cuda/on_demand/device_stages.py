@@ -75,6 +75,11 @@ def _without_files(words: Sequence[str], output_flags: tuple[str, ...], input_su
     return [word for index, word in enumerate(words) if index not in outputs and not word.endswith(input_suffix)]
 
 
+def without_warnings(cicc: Command) -> Command:
+    """Silence cicc, which would report whatever only a left-out body uses as unused. It refuses a second -w."""
+    return cicc if "-w" in cicc else [*cicc, "-w"]
+
+
 def part_count(stages: DeviceStages, workspace: Workspace) -> int:
     """Return into how many parts to split the work of compiling all the kernels."""
     with_keys = sum(key is not None for key in stages.kernels.values())
@@ -134,10 +139,10 @@ class DeviceCompiler:
         workspace = self._workspace
         stem = f"{name}.{ptx_name}"
         outputs = [word for flag, suffix in _OUTPUTS_OF_CICC.items() for word in (flag, stem + suffix)]
-        quiet = ["-w"] if gate else []  # Whatever only a left-out body uses would be reported as unused.
+        cicc = without_warnings(self._stages.cicc[ptx_name]) if gate else self._stages.cicc[ptx_name]
         with workspace.slots.one():
             workspace.write(f"{stem}.ii", gates.with_gates(text, gate) if gate else gates.with_every_body(text))
-            self._run("nvvm/bin/cicc", [*self._stages.cicc[ptx_name], *quiet, f"{stem}.ii", *outputs])
+            self._run("nvvm/bin/cicc", [*cicc, f"{stem}.ii", *outputs])
             code = os.fsdecode(workspace.read(f"{stem}.ptx"))
             if self.is_pruned and not any(image.ptx == ptx_name and image.ptxas for image in self._images):
                 nvcc_stages.check_calls_in(code)  # Otherwise ptxas checks them.

@@ -23,12 +23,15 @@ from kilnjit._toolchains.cuda.short_route import CudaSource
 from kilnjit._toolchains.cuda.tools import Nvcc
 from kilnjit._toolchains.pruning import libraries
 from kilnjit._toolchains.pruning.unit import Unit
-from kilnjit._toolchains.setbacks import Reason, Setback
 from kilnjit._toolchains.workspace import Workspace
 
 _UNKNOWN_REGISTRATION = rb"__cudaRegister(?!(?:Entry|Variable|Binary|All)\b)(\w+)"
 _BEFORE_CPP17 = ("--c++03", "--c++11", "--c++14")
 _WRITES_VARIABLES = rb"cuda\w+ToSymbol|cudaGetSymbolAddress"
+
+
+class CannotDefer(Exception):
+    """The source's kernels must be compiled with it. A Setback here would be caught by the pruner's retries."""
 
 
 class _WithoutBodies(CudaSource):
@@ -53,7 +56,7 @@ class _WithoutBodies(CudaSource):
         has_gates = not any(word in _BEFORE_CPP17 for word in self._cicc)
         source = workspace.write("stubs.ii", gates.without_bodies(marked, writes_keys=has_gates))
         command = [source if word == self._stub_unit.output else word for word in self._cicc]
-        self._run_cicc([*command, "-w"], source)
+        self._run_cicc(device_stages.without_warnings(command), source)
         kernels = gates.keys_in(os.fsdecode(workspace.read(value_of(command, "-o"))))
         files = {name: workspace.read(name) for name in (self._id_file, libraries.FILE, short_route.NAMES_FILE)}
         return device_stages.from_nvcc(self._stages)._replace(
@@ -100,7 +103,7 @@ class DeferredSource(_WithoutBodies):
         assert isinstance(stages, DeviceStages)
         if kind := self._unknown_registration():
             reason = "it has a __managed__ variable" if kind == "ManagedVariable" else f"it registers a {kind}"
-            raise Setback(Reason.KERNELS_NOT_DEFERRABLE, details=reason)
+            raise CannotDefer(reason)
         self._compile_host_code_alone()
         host_writes_variables = bool(re.search(_WRITES_VARIABLES, workspace.read("host.o")))
         text = self._device_text(stages._replace(host_writes_variables=host_writes_variables))
