@@ -101,6 +101,14 @@ import numpy
 kj.op(fill, "x[n] -> y[n]", tune=[{"N": 1}, {"N": 2}])(numpy.ones(1, "float32"))
 show("kilnjit/choices/*")
 """
+LAUNCHER = """
+import subprocess
+from tests.packages.programs import toolkit
+with open("k.cu", "w") as file:
+    file.write("__global__ void k() {}")
+subprocess.run([sys.executable, "-m", "kilnjit", "cc", toolkit().nvcc, "-c", "k.cu"], check=True)
+print("device text:", b"kjtext" in open("k.o", "rb").read())
+"""
 CALL_TWICE = "naps.nap(1); naps.nap(2); show('captures/*/manifest.json')"
 CAPTURING = (("KILNJIT_CAPTURE", "captures"),)
 SHARING = (("KILNJIT_REMOTE", "remote"),)
@@ -126,6 +134,7 @@ EFFECTS = {
     "KILNJIT_FULL_BUILD": Effect(
         "maybe", "kj.inline('__global__ void k() {}', 'cuda', arch=90).kernel().compile()", "must be 0 or 1"
     ),
+    "KILNJIT_KERNELS": Effect("on-demand", LAUNCHER, "device text: True"),
     "KILNJIT_LOG": Effect("info", "lib.f()", "kilnjit: "),
     "KILNJIT_RECORD": Effect("run.jsonl", "lib.f(); show('run.jsonl')", "1 found"),
     "KILNJIT_REMOTE": Effect("remote", UPLOAD, "1 found"),

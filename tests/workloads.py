@@ -85,7 +85,17 @@ EXTENSION_WHEELS = {
         "optimum/quanto/library/extensions",
     ),
 }
-_ALL_WHEELS = WHEELS | ASCEND_WHEELS | EXTENSION_WHEELS
+# What pip needs to build a CMake package in isolation. They are not unpacked.
+BUILD_WHEELS = {
+    "scikit_build_core": (
+        "scikit-build-core==1.2.1",
+        "e90df8cb74c7e5a8419f3228bc89001a93ec4d51e7f39c7170f2e28e76e2e998",
+        "",
+    ),
+    "packaging": ("packaging==26.4", "81383611a09c1bc0b08b76e0fd5829d7c6824c65b27a6aee339da133f4233ea2", ""),
+    "pathspec": ("pathspec==1.1.1", "a00ce642f577bf7f473932318056212bc4f8bfdf53128c78bbd5af0b9b20b189", ""),
+}
+_ALL_WHEELS = WHEELS | ASCEND_WHEELS | EXTENSION_WHEELS | BUILD_WHEELS
 # The pinned wheel's Python and processor, where they are not 3.12 and x86-64.
 _TAGS = {"pto": ("3.11", "aarch64"), "triton_ascend": ("3.11", "x86_64")}
 
@@ -128,6 +138,16 @@ def folder(name):
             with zipfile.ZipFile(wheel(name)) as archive:
                 archive.extractall(draft, [member for member in archive.namelist() if member.startswith(inside)])
     return FOLDER / name / inside
+
+
+def build_wheels():
+    """A folder with `BUILD_WHEELS`, fetched if need be."""
+    with making(FOLDER / "build_wheels") as draft:
+        if draft:
+            draft.mkdir()
+            for name in BUILD_WHEELS:
+                shutil.copy(wheel(name), draft)
+    return FOLDER / "build_wheels"
 
 
 if __name__ == "__main__":

@@ -1,0 +1,26 @@
+#include "harness.h"
+
+template <int N>
+__global__ void fill(int* out) {
+  PUT(out, N);
+}
+
+template <int N>
+void launch() {
+  int* out = new_output();
+  fill<N><<<1, 1>>>(out);
+  expect(out, N);
+}
+
+CASE(one) { launch<1>(); }
+
+CASE(two) { launch<2>(); }
+
+CASE(every_device) {
+  int count = 0;
+  CHECK(cudaGetDeviceCount(&count));
+  for (int device = 0; device < count; ++device) {
+    CHECK(cudaSetDevice(device));
+    case_one();
+  }
+}
