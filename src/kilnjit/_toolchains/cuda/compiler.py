@@ -75,7 +75,7 @@ def _compile(recipe: Recipe, tools: CudaCompiler, workspace: Workspace, objects:
     else:
         object_recipe = recipe._replace(kind="object") if needs_linking else recipe
         compiled = _compile_host_source(object_recipe, tools, workspace)
-        if ON_DEMAND in recipe.modes and re.search(interception.MAY_TAKE_ADDRESS, compiled.binary):
+        if ON_DEMAND in recipe.modes:
             compiled = _with_interception(object_recipe, tools, workspace, compiled)
         compiled = compiled._replace(report=compiled.report._replace(variable_uses=()))
     if not needs_linking:
@@ -207,12 +207,15 @@ def _compile_without_kernels(nvcc: Nvcc, workspace: Workspace, command: Sequence
 
 def _with_interception(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, compiled: Output) -> Output:
     """Let a C++ file pass the address of another file's on-demand kernel to the CUDA runtime."""
-    if any(flag.startswith("-flto") for flag in (*recipe.flags, *recipe.cpp_flags)):
-        # The linker cannot redirect the calls in an object that holds no code.
+    is_lto = any(flag.startswith("-flto") for flag in (*recipe.flags, *recipe.cpp_flags))
+    if not interception.may_be_needed(compiled.binary, is_lto):
+        return compiled
+    if is_lto:  # The linker cannot redirect the calls in an object that holds no code.
         cpp_flags = (*recipe.cpp_flags, "-fno-lto") if recipe.cpp_flags else ()
         without_lto = recipe._replace(flags=(*recipe.flags, "-fno-lto"), cpp_flags=cpp_flags)
         compiled = _compile_host_source(without_lto, nvcc, workspace)
     name = workspace.write("intercepted.o", compiled.binary)
+    interception.compile_runtime(workspace, nvcc)
     interception.redirect(workspace, nvcc, name)
     return compiled._replace(binary=workspace.read(name))
 

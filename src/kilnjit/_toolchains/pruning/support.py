@@ -56,6 +56,8 @@ class Support:
         code_flags = [flag for flag in preprocessor_flags.without(flags) if not re.match(_IRRELEVANT_FLAG, flag)]
         if self._is_optimised:
             code_flags = [flag for flag in code_flags if not re.match(_TUNING_FLAG, flag)]
+            # setuptools always passes -g, which would double the time for code that is not the user's.
+            code_flags = [flag for flag in code_flags if flag != "-g"]
         code_flags.sort(key=lambda flag: flag.startswith("-std="))  # Normalise: nvcc passes -std= in another position.
         self._command = [*compiler.command, "-fPIC", "-O1" if self._is_optimised else "-O0", *code_flags]
 

@@ -73,7 +73,9 @@ class _WithoutBodies(CudaSource):
     def _compile_host_code_alone(self) -> None:
         header = f'#define KILNJIT_DATA {self._label}\n#include "{interception.FOLDER}/stubs.h"\n'
         self._workspace.write(self._fatbin_file, header.encode())
-        self._compile_host_code(["-fno-lto"])  # The linker cannot redirect the calls in an object that holds no code.
+        # The linker cannot redirect the calls in an object for link-time optimisation, which holds no code.
+        compile_own = functools.partial(self._compile_host_code, ["-fno-lto"])
+        parallel.side_by_side(compile_own, lambda: interception.compile_runtime(self._workspace, self._nvcc))
 
     def _embed(self, assembly: Sequence[str]) -> None:
         """Write fatbin.o from lines of assembly, which must define `self._label`."""

@@ -18,31 +18,41 @@ _SOURCE = f"{FOLDER}/runtime.cpp"
 _FLAGS = "-std=c++17 -O2 -w -fPIC -fvisibility=hidden -ffunction-sections -fdata-sections".split()
 _PREFIX = "__wrap_"  # The linker's --wrap=NAME sends calls of NAME to the function with this prefix.
 _REGISTRATION = r"__cuda(Unr|R)egister\w+"
-# This matches every function that runtime.cpp wraps, and some others. It saves a compile for most host code.
-MAY_TAKE_ADDRESS = rb"cuda\w*(Launch|Func|Kernel|Occupancy|Node|Symbol)\w*\0"
+# Matches every function that runtime.cpp wraps, and some others. That spares most C++ files a compile of runtime.cpp.
+_MAY_TAKE_ADDRESS = r"cuda\w*(Launch|Func|Kernel|Occupancy|Node|Symbol)\w*"
+
+
+def may_be_needed(binary: bytes, is_lto: bool) -> bool:
+    """Say whether an object may call a wrapped function. An object for link-time optimisation has no ELF symbols."""
+    if is_lto:
+        return bool(re.search(_MAY_TAKE_ADDRESS.encode(), binary))
+    return any(re.search(_MAY_TAKE_ADDRESS, name) for name in _undefined_in(binary))
+
+
+def compile_runtime(workspace: Workspace, nvcc: Nvcc) -> None:
+    folders = [linker.through_link(folder, nvcc) for folder in toolkits.at(nvcc.root, "").includes]
+    includes = [word for folder in folders for word in ("-isystem", folder)]
+    command = [*nvcc.host.command, *_FLAGS, *includes, "-c", _SOURCE, "-o", "runtime.o"]
+    workspace.run_cached("runtime", command, [], ["runtime.o"])
 
 
 def redirect(workspace: Workspace, nvcc: Nvcc, name: str, only_registration: bool = False) -> None:
-    """Rewrite the object file `name`."""
-    compiler = nvcc.host.command
-    folders = [linker.through_link(folder, nvcc) for folder in toolkits.at(nvcc.root, "").includes]
-    includes = [word for folder in folders for word in ("-isystem", folder)]
-    workspace.run_cached(
-        "runtime", [*compiler, *_FLAGS, *includes, "-c", _SOURCE, "-o", "runtime.o"], [], ["runtime.o"]
-    )
-
+    """Rewrite the object file `name`. Call `compile_runtime` first."""
     defined = {symbol.name for symbol in Elf(workspace.read("runtime.o")).symbols if symbol.section}
     original = workspace.read(name)
-    called = [symbol.name for symbol in Elf(original).symbols if not symbol.section]
-    wrapped = [function for function in called if _PREFIX + function in defined]
+    wrapped = [function for function in _undefined_in(original) if _PREFIX + function in defined]
     if only_registration:
         wrapped = [function for function in wrapped if re.fullmatch(_REGISTRATION, function)]
     if not wrapped:
         return
-    combine = [*compiler, "-r", "-nostdlib"]
+    combine = [*nvcc.host.command, "-r", "-nostdlib"]
     wraps = [f"-Wl,--wrap={function}" for function in wrapped]
     workspace.run([*combine, *wraps, workspace.write("unwrapped.o", original), "-o", "wrapped.o"])
     # Take only the needed wrappers. Others may call a function that an older libcudart lacks.
     roots = [f"-Wl,--undefined={_PREFIX}{function}" for function in wrapped]
     workspace.run([*combine, "-Wl,--gc-sections", *roots, "runtime.o", "-o", "wrappers.o"])
     workspace.run([*combine, "wrapped.o", "wrappers.o", "-o", name])
+
+
+def _undefined_in(binary: bytes) -> list[str]:
+    return [symbol.name for symbol in Elf(binary).symbols if not symbol.section]
