@@ -61,7 +61,10 @@ SUITES = {
     "leaks.callbacks": False,
     "leaks.jax_floats": False,
     "against.previous": False,
+    "packages.steps.everything": True,
 }
+# These take too long to run unless they are named. `python -m benchmarks.packages` runs this one in steps.
+LONG_SUITES = ("packages.steps.everything",)
 
 
 def main() -> None:
@@ -72,6 +75,8 @@ def main() -> None:
     arguments = parser.parse_args()
     against.baseline = arguments.against
     chosen = [name for name in SUITES if name.startswith(tuple(arguments.suites or [""]))]
+    if not arguments.suites:
+        chosen = [name for name in chosen if name not in LONG_SUITES]
     if not chosen:
         parser.error("no suite has such a name")
 
@@ -82,7 +87,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["KILNJIT_CACHE_DIR"] = cache
         for name in chosen:
-            module, function = name.split(".")
+            module, function = name.rsplit(".", 1)
             if SUITES[name] and not gpu:
                 report.skipped.append(f"{name} (no GPU)")
             else:
