@@ -7,7 +7,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -18,6 +18,7 @@ from kilnjit.torch._startup import _kilnjit_import_hook as import_hook
 _STARTUP_FOLDER = os.path.dirname(import_hook.__file__)
 
 _redirected: list[FunctionType] = []
+_original_methods: dict[Any, Callable[..., None]] = {}  # `build_extensions`, by its class.
 
 
 def use_for_cpp_extension(enabled: bool = True) -> None:
@@ -34,6 +35,9 @@ def use_for_cpp_extension(enabled: bool = True) -> None:
         import_hook.uninstall()
         while _redirected:
             _restore(_redirected.pop())
+        while _original_methods:
+            command_class, method = _original_methods.popitem()
+            command_class.build_extensions = method
 
 
 def patch(module: ModuleType) -> None:
@@ -45,17 +49,23 @@ def patch(module: ModuleType) -> None:
         if _is_redirected(function):
             continue
         if isinstance(function, FunctionType) and function.__globals__ is vars(module) and not function.__closure__:
-            _redirect(function, _redirected_calls.call)
+            _redirect(function)
         else:
             log.warn(f"{module.__name__}.{name} has been replaced by {function!r}, so kilnjit does not redirect it.")
-    method = module.BuildExtension.build_extensions
-    if isinstance(method, FunctionType) and not (_is_redirected(method) or method.__closure__):
-        _redirect(method, _build_extensions)
+    if module.BuildExtension not in _original_methods:
+        _wrap_build_extensions(module.BuildExtension)
 
 
-def _build_extensions(original: FunctionType, args: Sequence[object], keywords: Mapping[str, object]) -> None:
-    # Imported lazily: a program that only loads a cached extension does not need it.
-    importlib.import_module("kilnjit.torch._build_extension").build_extensions(original, *args, **keywords)
+def _wrap_build_extensions(command_class: Any) -> None:
+    """Replace the method in its class. `_redirect` cannot take it, since a method that calls `super()` is a closure."""
+    original = _original_methods[command_class] = command_class.build_extensions
+
+    @functools.wraps(original)
+    def build_extensions(command: object) -> None:
+        # Imported lazily: a program that only loads a cached extension does not need it.
+        importlib.import_module("kilnjit.torch._build_extension").build_extensions(original, command)
+
+    command_class.build_extensions = build_extensions
 
 
 def _set_for_children(enabled: bool) -> None:
@@ -72,13 +82,13 @@ def _is_redirected(function: Callable[..., Any]) -> bool:
     return getattr(function, "__code__", None) is _trampoline.__code__
 
 
-def _redirect(function: FunctionType, call: Callable[..., Any]) -> None:
+def _redirect(function: FunctionType) -> None:
     """Replace the function's `__code__` in place, so that even references imported earlier are redirected."""
     original = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
     original.__annotations__ = function.__annotations__
     _redirected.append(function)
-    function.__kwdefaults__ = {"_kilnjit_call": functools.partial(call, original)}
+    function.__kwdefaults__ = {"_kilnjit_call": functools.partial(_redirected_calls.call, original)}
     function.__code__ = _trampoline.__code__
     vars(function)["__wrapped__"] = original  # `inspect` then still shows torch's signature and source.
 
