@@ -44,7 +44,8 @@ def variables(settings: Settings, nvcc: str = _NVCC_OF_TORCH) -> dict[str, str]:
     except OSError as error:
         raise ToolchainError(f"{folder} cannot be written: {error.strerror}.") from None
     launchers = dict.fromkeys(("CMAKE_CXX_COMPILER_LAUNCHER", "CMAKE_CUDA_COMPILER_LAUNCHER"), f"{folder}/cc")
-    return {"CXX": f"{folder}/c++", "PYTORCH_NVCC": f"{folder}/nvcc", **launchers}
+    # torch would put ccache in front, which cannot tell an object for on-demand kernels from an ordinary one.
+    return {"CXX": f"{folder}/c++", "PYTORCH_NVCC": f"{folder}/nvcc", "TORCH_NO_COMPILER_WRAPPER": "1", **launchers}
 
 
 def real_command(words: Sequence[str], settings: Settings) -> list[str]:
@@ -61,11 +62,13 @@ def real_command(words: Sequence[str], settings: Settings) -> list[str]:
     return [program, *arguments]
 
 
+def without_compiler_cache(words: list[str]) -> list[str]:
+    """Drop ccache or sccache from the start of a command, since kilnjit takes its place."""
+    return words[1:] if len(words) > 1 and os.path.basename(words[0]) in _COMPILER_CACHES else words
+
+
 def _chosen(variable: str, default: str, settings: Settings) -> list[str]:
-    words = command_in(variable, settings) or [default]
-    if len(words) > 1 and os.path.basename(words[0]) in _COMPILER_CACHES:
-        del words[0]  # kilnjit takes its place.
-    return words
+    return without_compiler_cache(command_in(variable, settings) or [default])
 
 
 def _folder(name: str, settings: Settings) -> str:

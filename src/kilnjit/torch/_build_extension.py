@@ -61,7 +61,8 @@ def _with_launcher(compiler: Any, launcher: str) -> Iterator[None]:
 
     def through_launcher(*arguments: Any) -> None:
         commands = {name: getattr(compiler, name) for name in _COMPILER_ATTRIBUTES if hasattr(compiler, name)}
-        vars(compiler).update({name: [launcher, *command] for name, command in commands.items()})
+        for name, command in commands.items():
+            setattr(compiler, name, [launcher, *stand_ins.without_compiler_cache(command)])
         try:
             compile_one(*arguments)
         finally:
