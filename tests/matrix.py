@@ -72,6 +72,8 @@ TESTS = [
     "tests/torch/test_operators.py::test_an_in_place_write_never_gives_a_wrong_gradient_in_silence",
     "tests/torch/test_operators.py::test_strided_tensors_are_read_and_written_in_their_own_order",
 ]
+# CUDA 12 launches through other runtime calls than CUDA 13 does. These tests need cmake.
+OLDEST_TESTS = ["tests/packages", "tests/formats/test_on_demand.py"]
 NO_MICROMAMBA = (
     "make test-matrix needs micromamba on PATH. It is one program: see "
     "https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
@@ -109,7 +111,8 @@ def passes(name):
         env["OLD_GLIBC_PREFIX"] = ":".join(map(str, prefixes))
     subprocess.run([folder / "bin/kilnjit", "doctor"], env=env, check=True)
     command = [folder / "bin/python", "-m", "pytest", "--quiet", "--stand-in", "-n", "auto", "--maxprocesses", "8"]
-    return subprocess.run([*command, *TESTS], cwd=ROOT, env=env).returncode == 0
+    tests = [*TESTS, *OLDEST_TESTS] if name == "oldest" else TESTS
+    return subprocess.run([*command, *tests], cwd=ROOT, env=env).returncode == 0
 
 
 if __name__ == "__main__":

@@ -115,8 +115,8 @@ import sys
 from pathlib import Path
 from kilnjit.torch import load_inline
 source = Path(sys.argv[1], "small.cu").read_text()
-flags = ["--no-compress"]
-extension = load_inline("deferred", "void case_one();", source, ["case_one"], extra_cuda_cflags=flags, extra_include_paths=[sys.argv[1]])
+options = {"functions": ["case_one"], "extra_cuda_cflags": ["--no-compress"], "extra_include_paths": [sys.argv[1]]}
+extension = load_inline("deferred", "void case_one();", source, **options)
 extension.case_one()
 """
 

@@ -46,23 +46,18 @@ def install(name, folder, *options, env):
     return installed.stderr
 
 
-@pytest.fixture(scope="module", params=["with-ninja", "without-ninja"])
-def extension(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("setuptools")
-    env = {**setuptools_variables(), "WITHOUT_NINJA": "1" if request.param == "without-ninja" else None}
-    messages = install("with_setuptools", folder, "--no-build-isolation", env=env)
+@pytest.mark.parametrize("without_ninja", [None, "1"], ids=["with-ninja", "without-ninja"])
+def test_a_setuptools_package_works_without_its_sources_and_the_cache(runtime, tmp_path, without_ninja):
+    env = {**setuptools_variables(), "WITHOUT_NINJA": without_ninja}
+    messages = install("with_setuptools", tmp_path, "--no-build-isolation", env=env)
     assert "kilnjit: the kernels of 1 source will be compiled when they are first used" in messages
-    return folder / "site-packages"
 
-
-def test_a_setuptools_package_works_without_its_sources_and_the_cache(extension, runtime, cache):
-    run = runtime.python(USE_EXTENSION, extension)
+    site = tmp_path / "site-packages"
+    run = runtime.python(USE_EXTENSION, site, env={"KILNJIT_CACHE_DIR": tmp_path / "empty"})
     assert (run.out, run.compiled) == ("42", [ONE])
     assert not runtime.stand_in or len(run.launches) == 1
 
-
-def test_python_gets_an_exception_if_kilnjit_is_gone(extension, logged, tmp_path):
-    run = logged.python(USE_EXTENSION, extension, env=hiding(tmp_path, "kilnjit"))
+    run = runtime.python(USE_EXTENSION, site, env=hiding(tmp_path, "kilnjit"))
     assert "with_setuptools" in run.out
     assert "Install kilnjit, or build the package again without it." in run.out
 
