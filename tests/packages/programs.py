@@ -92,13 +92,17 @@ def build_stand_in(folder):
     return folder / "libstand_in.so"
 
 
+def importing_from(folder):
+    return {"PYTHONPATH": f"{folder}:{environment()['PYTHONPATH']}"}
+
+
 def hiding(folder, what):
     """Return the variables under which a new Python finds no "kilnjit", or its kilnjit finds no "toolkit"."""
     code = {
         "kilnjit": "import sys; sys.modules['kilnjit'] = None",
         "toolkit": "from kilnjit._toolchains.cuda import toolkits; toolkits.search = lambda *_: iter(())",
     }
-    return {"PYTHONPATH": write(folder / f"without-{what}", {"sitecustomize.py": code[what]}).parent}
+    return importing_from(write(folder / f"without-{what}", {"sitecustomize.py": code[what]}).parent)
 
 
 class Use(NamedTuple):

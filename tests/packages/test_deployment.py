@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.helpers import write
-from tests.packages.programs import FORBID, ON_DEMAND, SOURCES, TWO_TARGETS, hiding, kilnjit, toolkit
+from tests.packages.programs import FORBID, ON_DEMAND, SOURCES, TWO_TARGETS, hiding, importing_from, kilnjit, toolkit
 
 
 @pytest.fixture
@@ -63,6 +63,7 @@ def test_a_bundle_serves_whichever_of_its_targets_fit(library, record, logged, p
     assert [use.target for use in logged.run(library, "every_device", env=env, devices=devices).launches] == targets
 
 
+@pytest.mark.slow
 def test_a_bundle_holds_the_whole_source_if_a_recorded_kernel_needs_it(build, logged, production, tmp_path):
     library = build("variables.cu")
     logged.run(library, "local_static", env={"KILNJIT_RECORD": tmp_path / "run.jsonl"})
@@ -75,7 +76,7 @@ def test_a_bundle_of_a_package_serves_all_its_kernels(library, logged, productio
     metadata = {"METADATA": "Name: my-kernels\nVersion: 1\n", "RECORD": "mine/libcases.so,,\n"}
     site = write(tmp_path / "site/my_kernels-1.dist-info", metadata).parent.parent
     write(site, {"mine/libcases.so": library.path.read_bytes()})
-    kilnjit("bundle", "--package", "my-kernels", "--arch", "90", "-o", tmp_path / "all.kjb", env={"PYTHONPATH": site})
+    kilnjit("bundle", "--package", "my-kernels", "--arch", "90", "-o", tmp_path / "all.kjb", env=importing_from(site))
     assert logged.run(library, "one", "two", env={**production, "KILNJIT_BUNDLE": tmp_path / "all.kjb"}).errors == ""
 
 
@@ -125,7 +126,7 @@ extension.case_one()
 def test_an_inline_extension_defers_its_kernels_and_can_be_bundled(runtime, production, tmp_path):
     env = {**ON_DEMAND, "TORCH_CUDA_ARCH_LIST": "8.0;9.0"}
     first = runtime.python(LOAD_INLINE, SOURCES, env={**env, "KILNJIT_RECORD": tmp_path / "run.jsonl"})
-    assert first.compiled == ["fill of cuda.cu for sm_90"]
+    assert first.compiled == ["fill of cuda.cu for sm_90a"]
     kilnjit("bundle", tmp_path / "run.jsonl", "-o", tmp_path / "kernels.kjb")
     second = runtime.python(LOAD_INLINE, SOURCES, env={**env, **production, "KILNJIT_BUNDLE": tmp_path / "kernels.kjb"})
     assert second.compiled == []

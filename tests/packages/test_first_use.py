@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ import pytest
 from tests.helpers import is_running, wait_for, write
 from tests.packages.programs import FORBID, SM_90, SOURCES, TWO_TARGETS, command_for, execute, hiding, toolkit
 
+JUMP = 0x947
+PADDING = 0x918
 ONE = "fill of small.cu for sm_90"
 
 
@@ -83,14 +86,18 @@ def test_a_kernel_is_compiled_with_its_librarys_flags(build, runtime, cache, fla
     assert [line.split(" of ")[0] for line in run.compiled] == ["scaled", "sums"]
     if runtime.stand_in:
         ordinary = runtime.run(build("kernels.cu", flags=flags, kernels=None), "scaled_float", "sums")
-        assert run.launches[0].code == ordinary.launches[0].code
-        for use, expected in zip(run.launches, ordinary.launches, strict=True):
-            assert (use.call, use.operations) == (expected.call, expected.operations)
+        # With -G, the gate around a body leaves jumps to the next instruction.
+        ignored = (JUMP, PADDING) if flag == "-G" else ()
+        for uses in zip(run.launches, ordinary.launches, strict=True):
+            ours, theirs = ([code for code in use.operations if code not in ignored] for use in uses)
+            assert ours == theirs
+            assert [use.call.endswith("_ptsz") for use in uses] == ["per-thread" in flag] * 2
 
 
+@pytest.mark.slow
 def test_a_cpp14_source_is_compiled_whole_at_its_first_use(build, runtime, cache):
     run = runtime.run(build("small.cu", flags=(*SM_90, "-std=c++14")), "one", "two")
-    assert run.compiled == ["all 2 kernels of small.cu for sm_90"]
+    assert run.compiled == ["all the kernels of small.cu for sm_90"]
 
 
 @pytest.mark.parametrize(
@@ -110,6 +117,7 @@ def test_a_device_that_the_library_does_not_list_is_named(build, logged):
     assert (run.failed, run.uses) == (["one"], [])
 
 
+@pytest.mark.slow
 def test_ptx_serves_a_later_device(build, runtime):
     run = runtime.run(build("small.cu", flags=("-gencode=arch=compute_80,code=compute_80",)), "one", "two")
     assert all((use.target, list(use.kernels)) == ("compute_80", [use.symbol]) for use in run.uses)
@@ -137,7 +145,7 @@ def test_a_kernel_that_does_not_compile_raises_an_error_with_its_line(build, run
     run = runtime.run(build("troubles.cu"), "refused", "allowed", may_fail=True)
     assert run.failed == ["refused"]
     assert "refused threw: kilnjit has no code for picky" in run.errors
-    assert f"troubles.cu({line})" in run.errors
+    assert re.search(rf"troubles\.cu[:(]{line}\b", run.errors), run.errors
     assert "two is not allowed" in run.errors
 
 

@@ -7,8 +7,7 @@ import sys
 import pytest
 
 from tests import workloads
-from tests.helpers import ROOT
-from tests.packages.programs import FORBID, SOURCES, Library, execute, hiding, kilnjit, toolkit
+from tests.packages.programs import FORBID, SOURCES, Library, execute, hiding, importing_from, kilnjit, toolkit
 
 pytestmark = pytest.mark.slow
 
@@ -92,7 +91,7 @@ def test_a_cmake_package_works_without_its_sources_and_the_cache(cmake_library, 
 
 def test_prebuild_compiles_all_of_a_packages_kernels(cmake_site, cmake_library, logged, cache):
     command = ["prebuild", "--package", "with-cmake", "--arch", "90", "--json"]
-    assert json.loads(kilnjit(*command, env={"PYTHONPATH": f"{cmake_site}:{ROOT}"}).stdout)["built"] == 2
+    assert json.loads(kilnjit(*command, env=importing_from(cmake_site)).stdout)["built"] == 2
     cases = ["one", "two", "cudaLaunchKernel", "cudaMemcpyToSymbol"]
     assert logged.run(cmake_library, *cases, env={**FORBID, "LD_PRELOAD": None}).errors == ""
 

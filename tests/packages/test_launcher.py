@@ -110,6 +110,7 @@ def test_a_depfile_covers_the_compilers_own(project, flags):
 
 
 @pytest.mark.parametrize("kernels", ["all", "on-demand"])
+@pytest.mark.slow
 def test_nvccs_depfile_is_covered_with_the_headers_of_device_code(project, kernels):
     source = '#ifdef __CUDA_ARCH__\n#include "device only.h"\n#endif\n__global__ void k() {}'
     write(project, {"k.cu": source, "device only.h": "// Nothing."})

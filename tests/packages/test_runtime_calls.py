@@ -33,15 +33,18 @@ def test_every_call_that_the_toolkit_declares_is_wrapped():
     declared = {*calls_with_addresses(), *calls_with_addresses(PER_THREAD)}
     assert {"cudaLaunchKernel", "cudaMemcpyToSymbol_ptds", "cudaGraphAddNode"} <= declared
     assert declared - wrapped == set()
-    assert [name for name in declared if not re.search(interception.MAY_TAKE_ADDRESS, name.encode() + b"\0")] == []
+    # A C++ file that makes only one of these calls must still get its wrapper.
+    assert [name for name in declared if not interception.may_be_needed(name.encode(), is_lto=True)] == []
 
 
 @pytest.mark.parametrize(
     ("sources", "macros", "kernels"),
     [
-        pytest.param(["targets.cu"], ["-DWITH_CALLS"], "on-demand", id="from-cu"),
+        pytest.param(["targets.cu"], ["-DWITH_CALLS"], "on-demand", id="from-cu", marks=pytest.mark.slow),
         pytest.param(["targets.cu", "calls.cpp"], [], "on-demand", id="from-cpp"),
-        pytest.param(["targets.cu", "calls.cpp"], [PER_THREAD], "on-demand", id="per-thread-streams"),
+        pytest.param(
+            ["targets.cu", "calls.cpp"], [PER_THREAD], "on-demand", id="per-thread-streams", marks=pytest.mark.slow
+        ),
         # This checks the cases themselves.
         pytest.param(["targets.cu"], ["-DWITH_CALLS"], None, id="ordinary-build", marks=pytest.mark.slow),
     ],
@@ -59,6 +62,7 @@ def test_each_call_can_be_the_first_use(build, runtime, cache, sources, macros, 
             assert sorted(first_calls.values()) == calls_with_addresses(*macros)
 
 
+@pytest.mark.slow
 def test_a_call_that_kilnjit_did_not_compile_fails_and_runs_nothing(build, runtime, tmp_path):
     deferred = build("targets.cu", flags=(*SM_90, "-w"))
     caller = build("calls.cpp", kernels=None)

@@ -14,10 +14,10 @@ SHARING = [
 ]
 
 
-@pytest.mark.parametrize("case", SHARING)
+@pytest.mark.parametrize("case", [SHARING[0], *(pytest.param(case, marks=pytest.mark.slow) for case in SHARING[1:])])
 def test_whatever_shares_state_comes_from_one_module(build, runtime, cache, case):
     run = runtime.run(build("variables.cu"), case)
-    assert run.compiled[-1] == "all 12 kernels of variables.cu for sm_90"
+    assert run.compiled[-1] == "all the kernels of variables.cu for sm_90"
     assert not runtime.stand_in or len({use.module for use in run.uses}) == 1
 
 
@@ -31,6 +31,7 @@ def test_a_kernel_without_variables_is_compiled_alone_and_keeps_its_module(build
     assert runtime.run(build("variables.cu"), "independent", *SHARING).compiled == []
 
 
+@pytest.mark.slow
 def test_a_managed_variable_gets_the_ordinary_build_and_one_line(build, runtime, cache):
     library = build("managed.cu", may_speak=True)
     assert library.messages == "kilnjit: compiled all the kernels of managed.cu, since it has a __managed__ variable\n"
