@@ -107,7 +107,8 @@ def _devices_here(text: DeviceText, settings: Settings) -> list[Sequence[str]]:
 
 def _texts_in_file(path: str) -> list[DeviceText]:
     with contextlib.suppress(OSError):
-        return texts_in(Path(path).read_bytes())
+        if Path(path).is_file():  # An extension is loaded through /proc/self/fd/N, which may be a pipe in this process.
+            return texts_in(Path(path).read_bytes())
     return []
 
 
