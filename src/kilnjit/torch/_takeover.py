@@ -52,7 +52,7 @@ def patch(module: ModuleType) -> None:
             _redirect(function)
         else:
             log.warn(f"{module.__name__}.{name} has been replaced by {function!r}, so kilnjit does not redirect it.")
-    if module.BuildExtension not in _original_methods:
+    if hasattr(module, "BuildExtension") and module.BuildExtension not in _original_methods:
         _wrap_build_extensions(module.BuildExtension)
 
 
