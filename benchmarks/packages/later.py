@@ -7,7 +7,7 @@ import statistics
 from benchmarks.packages import on_demand
 from benchmarks.packages.work import ORDINARY, Build, Work
 
-_WARM_ROUNDS = 5
+_WARM_ROUNDS = 3
 
 
 def launches(work: Work, package: str) -> None:

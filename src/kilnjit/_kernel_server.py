@@ -16,7 +16,7 @@ import signal
 import sys
 from typing import BinaryIO
 
-from kilnjit._build import on_demand
+from kilnjit._build import on_demand, record_writer
 from kilnjit._cpp import demangling
 from kilnjit._model.formats import device_text
 from kilnjit._model.formats.modules import DeviceModule
@@ -92,7 +92,5 @@ def _module_with(symbol: str, library: str, devices: list[str], data: bytes) -> 
     text = device_text.from_bytes(data)
     devices = sorted(set(devices))
     if record := current.get("KILNJIT_RECORD"):
-        from kilnjit._build import record_writer
-
         record_writer.add_kernel(record, library, text.summary.name, symbol, devices)
     return on_demand.module_with(symbol, text, devices, current.without("KILNJIT_RECORD"))

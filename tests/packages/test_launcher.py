@@ -109,6 +109,16 @@ def test_a_depfile_covers_the_compilers_own(project, flags):
             assert all(map(os.path.isfile, found.files))
 
 
+def test_a_depfile_spells_a_header_as_make_knows_it(project):
+    write(
+        project,
+        {"src/k.cpp": '#include "near.h"\n#include <made.h>', "src/near.h": "// Near.", "out/made.h": "// Made."},
+    )
+    cc("g++", "-Iout", "-c", "src/k.cpp", "-MMD")
+    words = (project / "k.d").read_text().replace("\\\n", "").split()
+    assert sorted(words) == ["k.o:", "out/made.h", "src/k.cpp", "src/near.h"]
+
+
 @pytest.mark.parametrize("kernels", ["all", "on-demand"])
 @pytest.mark.slow
 def test_nvccs_depfile_is_covered_with_the_headers_of_device_code(project, kernels):

@@ -20,10 +20,10 @@ from kilnjit.errors import LoadError, ToolchainError
 
 def target_for(text: DeviceText, devices: Sequence[str]) -> tuple[str, ...]:
     """Return those of the package's targets whose code the devices would run. Raise LoadError if there are none."""
-    summary = text.summary
-    backend = _toolchains.get(summary.backend)
-    target = {name for device in devices for name in backend.code_for_device(summary.targets, device)}
+    target = {name for names in _targets_by_device(text, devices) for name in names}
     if not target:
+        summary = text.summary
+        backend = _toolchains.get(summary.backend)
         built, wanted = (", ".join(map(backend.spell_target, names)) for names in (summary.targets, devices))
         raise LoadError(f"{summary.name} was built for {built}, and cannot run on {wanted}. Build it for that target.")
     return tuple(sorted(target))
@@ -32,15 +32,51 @@ def target_for(text: DeviceText, devices: Sequence[str]) -> tuple[str, ...]:
 def module_with(symbol: str, text: DeviceText, devices: Sequence[str], settings: Settings) -> DeviceModule:
     """Return a module that holds a kernel or a variable."""
     target = target_for(text, devices)
+    if len(target) > 1 and (joined := _joined_from_single_targets(symbol, text, devices, settings)):
+        return joined
     alone = text.recipe(symbol, target)
     whole = text.recipe("", target)
     artifact = find(alone, settings) or find(whole, settings) or _in_remote(whole, settings) or obtain(alone, settings)
     if needs_whole_source(artifact):
         artifact = obtain(whole, settings)
-    for module in modules.unpack(artifact.binary):
-        if symbol in module.symbols:
-            return module
+    if module := _module_in(artifact, symbol):
+        return module
     raise LoadError(f"the device code of {text.summary.name} does not define it for {', '.join(target)}.")
+
+
+def _module_in(artifact: Artifact, symbol: str) -> DeviceModule | None:
+    return next((module for module in modules.unpack(artifact.binary) if symbol in module.symbols), None)
+
+
+def _joined_from_single_targets(
+    symbol: str, text: DeviceText, devices: Sequence[str], settings: Settings
+) -> DeviceModule | None:
+    """For devices of several architectures, join the code that was prebuilt for each. Return None if any is missing."""
+    apart = []  # These modules share nothing with the source's other kernels.
+    whole = []
+    for target in _targets_by_device(text, devices):
+        alone = find(text.recipe(symbol, target), settings)
+        is_alone = alone and not needs_whole_source(alone)
+        artifact = alone if is_alone else find(text.recipe("", target), settings)
+        module = _module_in(artifact, symbol) if artifact else None
+        if not (artifact and module):
+            return None
+        if is_alone or len(modules.unpack(artifact.binary)) > 1:
+            apart.append(module)
+        else:
+            whole.append(module)
+    if apart and whole:  # A kernel has one module for all devices, so no module could suit both kinds.
+        return None
+    symbols = sorted({name for module in whole for name in module.symbols}) or [symbol]
+    code = _toolchains.get(text.summary.backend).join_code([module.code for module in apart or whole])
+    return DeviceModule(symbols, code)
+
+
+def _targets_by_device(text: DeviceText, devices: Sequence[str]) -> list[tuple[str, ...]]:
+    """Return the distinct targets whose code each device would run. Leave out a device that can run none."""
+    backend = _toolchains.get(text.summary.backend)
+    targets = {tuple(backend.code_for_device(text.summary.targets, device)) for device in devices}
+    return sorted(targets - {()})
 
 
 def needs_whole_source(artifact: Artifact) -> bool:

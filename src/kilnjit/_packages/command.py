@@ -82,7 +82,7 @@ def parse(compiler: str, arguments: Sequence[str]) -> CompileCommand:
     """Raise UnknownCommand unless every word of the command is understood."""
     if not (is_nvcc(compiler) or re.fullmatch(_HOST_COMPILER, os.path.basename(compiler))):
         raise UnknownCommand(f"{compiler} is not g++, clang or nvcc")
-    parser = _Parser(compiler)
+    parser = _CommandParser(compiler)
     parser.read(arguments, nesting=0)
     return parser.command()
 
@@ -91,7 +91,7 @@ def quoted_for_make(path: str) -> str:
     return re.sub(r"[ \t#]", r"\\\g<0>", path).replace("$", "$$")
 
 
-class _Parser:
+class _CommandParser:
     def __init__(self, compiler: str) -> None:
         self._compiler = compiler
         self._is_nvcc = is_nvcc(compiler)
@@ -140,10 +140,7 @@ class _Parser:
                 self._flags += [path] if spelling == "-I" else [Word(spelling), path]
                 return True
         if header := self._value(word, rest, "-include", "--pre-include"):
-            self._flags += [
-                Word("-include"),
-                Word("", self._absolute(header)) if os.path.isfile(header) else Word(header),
-            ]
+            self._flags += [Word("-include"), self._forced_header(header)]
         elif output := self._value(word, rest, "-o", "--output-file"):
             self._values["-o"] = output
         elif language := self._value(word, rest, "-x", "--x"):
@@ -173,6 +170,13 @@ class _Parser:
             return False
         self._flags.append(Word(word))
         return True
+
+    def _forced_header(self, header: str) -> Word:
+        if not os.path.isfile(header):
+            return Word(header)  # The compiler will look for it on its search path.
+        folder, name = os.path.split(header)
+        self._folders.setdefault(self._absolute(folder), folder)
+        return Word("", os.path.join(self._absolute(folder), name))
 
     def _absolute(self, path: str) -> str:
         """Return an absolute path. After a symbolic link, `..` must be resolved as the system would resolve it."""

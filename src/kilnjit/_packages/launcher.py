@@ -94,20 +94,25 @@ def _note(line: str, current: Settings) -> None:
 
 
 def _rules(command: CompileCommand, depfile: Depfile, recipe: Recipe, artifact: Artifact, current: Settings) -> str:
-    """Return the text of a depfile, with the user's folders spelled as the command spelled them."""
-    links = artifact.links | {
-        link: command.folders_as_given.get(root, root) or "." for link, root in recipe.links.items()
-    }
+    """Return the text of a depfile."""
     headers = []
     for path, state in artifact.inputs.items():
         is_header = file_state.is_content(state) and not re.search(BINARY_SUFFIX, path)
         is_wanted = depfile.lists_system_headers or relocation.is_user_file(path, recipe, current.header_path)
-        if is_header and is_wanted and path != command.source and not path.startswith(f"{PACKAGE_LINK}/"):
-            headers.append(path)
-    source, *listed = (
-        commands.quoted_for_make(resolve(path, links).removeprefix("./")) for path in (recipe.sources[0].path, *headers)
-    )
+        if is_header and is_wanted and not path.startswith(f"{PACKAGE_LINK}/"):
+            headers.append(resolve(path, artifact.links))
+    paths = dict.fromkeys([command.source, *headers])
+    source, *listed = (commands.quoted_for_make(_as_given(path, command)) for path in paths)
     rules = [f"{' '.join(depfile.targets)}: " + " \\\n ".join([source, *listed])]
     if depfile.has_phony_rules:
         rules += [f"{header}:" for header in listed]
     return "\n".join(rules) + "\n"
+
+
+def _as_given(path: str, command: CompileCommand) -> str:
+    """Spell a path's folder as the command did. make finds the rule for a generated header by that spelling."""
+    folders = [folder for folder in command.folders_as_given if path.startswith(f"{folder}/")]
+    if not folders:
+        return path
+    innermost = max(folders, key=len)
+    return os.path.join(command.folders_as_given[innermost], path.removeprefix(f"{innermost}/")).removeprefix("./")

@@ -75,6 +75,10 @@ class Backend(Protocol[Tools]):
         """Return the code in a binary that the device would run, as targets. Several mean that it may run any one."""
         return [device_target] if device_target in built_for else []
 
+    def join_code(self, binaries: Sequence[bytes]) -> bytes:
+        """Return one binary with the code of several, which were compiled from device text for different targets."""
+        raise ToolchainError(f"{self.name} code for several targets cannot be joined.")
+
     def common_devices(self) -> list[str]:
         """Return the targets of the devices that a report on a bundle of prebuilt binaries should mention."""
         return []

@@ -68,8 +68,12 @@ class Build:
         if not parts:
             return []
         jobs = job_limit.for_parts(self._recipe, settings)
+        # pybind11's code takes the longest to compile, so start with the source that needs it.
+        in_order = sorted(parts, key=lambda part: b"PYBIND11_MODULE" not in part.sources[0].text)
         for _ in range(ATTEMPTS):
-            objects = parallel.in_parallel(lambda part: self._obtain(part, settings), parts, jobs)
+            built = parallel.in_parallel(lambda part: self._obtain(part, settings), in_order, jobs)
+            by_part = dict(zip(in_order, built, strict=True))
+            objects = [by_part[part] for part in parts]
             _, conflict = file_state.merge(part.inputs for part in objects)
             if not conflict:
                 return objects

@@ -36,6 +36,9 @@ _DTYPE_NAMES = {
 # In TORCH_CUDA_ARCH_LIST, 10.0 means the target `100`, but kilnjit's first release built `100a` instead. To keep that
 # release's prebuilt binaries usable, these targets also accept a binary with the `a` suffix.
 _COVERED_BY_ARCH_SPECIFIC = ("100", "101", "103", "110", "120", "121")
+# A fatbin is a header, which ends with the size of the rest, and then one image for each target.
+_FATBIN_HEADER_BYTES = 16
+_FATBIN_SIZE_OFFSET = 8
 # Compiler messages for device code that refers to another file's device code, or that launches a kernel.
 _NEEDS_DEVICE_LINK = (
     r"Unresolved extern|Undefined reference to|requires separate compilation mode|is treated as a static definition"
@@ -75,6 +78,10 @@ class CudaBackend(Backend[CudaCompiler]):
 
     def code_for_device(self, built_for: Sequence[str], device_target: str) -> list[str]:
         return targets.code_run_on(built_for, targets.number_of(device_target))
+
+    def join_code(self, binaries: Sequence[bytes]) -> bytes:
+        images = b"".join(binary[_FATBIN_HEADER_BYTES:] for binary in binaries)
+        return binaries[0][:_FATBIN_SIZE_OFFSET] + len(images).to_bytes(8, "little") + images
 
     def common_devices(self) -> list[str]:
         return list(map(str, targets.COMMON_GPUS))
