@@ -22,6 +22,7 @@ from kilnjit._system.settings import Settings
 from kilnjit.errors import ArgumentError, LoadError
 
 _SHARED_LIBRARY = r".*\.so[.\d]*"
+_NOT_THE_PROJECTS = r"(^|/)(\.[^/]*|site-packages)/"  # A project's folder may hold a virtual environment.
 # The id in the symbol of a file-local kernel. It changes if the package is built again with other headers.
 _MODULE_ID = r"[0-9a-f]{8}_7_unit_cu_[0-9a-f]{8}"
 
@@ -54,29 +55,26 @@ class RecordedKernels:
         self._symbols: dict[str, list[str]] = {}
 
     def recipes(self, kernel: RecordedKernel, library: str, arches: Sequence[str]) -> list[Recipe]:
-        texts = [
-            text for text in (*self._built_texts, *self._texts_in_file(library)) if text.summary.name == kernel.source
-        ]
+        candidates = [*self._built_texts, *self._texts_in_file(library)]
+        texts = [text for text in candidates if text.summary.name == kernel.source]
         if not texts:
             raise LoadError(f"{library} is missing, or lacks the text of {kernel.source}. Run `kilnjit install` first.")
-        wanted = re.sub(_MODULE_ID, "", kernel.symbol)
-        found = [
-            (text, symbol)
-            for text in texts
-            for symbol in self._kernels(text)
-            if re.sub(_MODULE_ID, "", symbol) == wanted
-        ]
-        # Anything else, such as a variable, is in the code of the whole source.
-        found = found or [(text, "") for text in texts]
-        return [
-            recipe for devices in _devices_in(arches) or [kernel.devices] for recipe in _for_devices(found, devices)
-        ]
+        name = _without_module_id(kernel.symbol)
+        found = [(text, each) for text in texts for each in self._kernels(text) if _without_module_id(each) == name]
+        if not found:  # Anything else, such as a variable, is in the code of the whole source.
+            found = [(text, "") for text in texts]
+        groups = _devices_in(arches) or [kernel.devices]
+        return [recipe for devices in groups for recipe in _for_devices(found, devices)]
 
     def _kernels(self, text: DeviceText) -> list[str]:
         if text.summary.digest not in self._symbols:
             stages, _ = device_text.unpack_body(text.recipe("", ()))
             self._symbols[text.summary.digest] = list(stages.kernels)
         return self._symbols[text.summary.digest]
+
+
+def _without_module_id(symbol: str) -> str:
+    return re.sub(_MODULE_ID, "", symbol)
 
 
 def _for_devices(wanted: Sequence[tuple[DeviceText, str]], devices: Sequence[str]) -> list[Recipe]:
@@ -117,9 +115,8 @@ def _libraries_of(name: str) -> list[Path]:
     try:
         distributions = [importlib.metadata.distribution(name)]
     except (importlib.metadata.PackageNotFoundError, ValueError):
-        distributions = list(
-            map(importlib.metadata.distribution, importlib.metadata.packages_distributions().get(name, ()))
-        )
+        owners = importlib.metadata.packages_distributions().get(name, ())
+        distributions = [importlib.metadata.distribution(owner) for owner in owners]
     if not distributions:
         raise ArgumentError(f"no package named {name!r} is installed.")
     paths = []
@@ -135,6 +132,4 @@ def _editable_files(distribution: importlib.metadata.Distribution) -> list[Path]
     if not origin.get("dir_info", {}).get("editable"):
         return []
     folder = Path(urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path))
-    is_hidden_or_built = re.compile(r"\..*|build|site-packages")
-    found = folder.rglob("*.so")
-    return [path for path in found if not any(map(is_hidden_or_built.fullmatch, path.relative_to(folder).parts))]
+    return [path for path in folder.rglob("*.so") if not re.search(_NOT_THE_PROJECTS, str(path.relative_to(folder)))]

@@ -41,18 +41,23 @@ class _WithoutBodies(CudaSource):
         super().__init__(workspace, nvcc, stages, source)
         self._nvcc = nvcc
         # With several targets, nvcc uses the stubs of just one of them.
-        stub_file = value_of(self._cudafe, "--stub_file_name")
-        self._cicc = next(command for command in stages.cicc if stub_file in command)
-        self._stub_file = stub_file
+        self._stub_file = value_of(self._cudafe, "--stub_file_name")
+        self._cicc = next(command for command in stages.cicc if self._stub_file in command)
         self._device_units = {value_of(command, "-o"): self._unit_of(command) for command in stages.cicc}
         self._stub_unit = self._unit_of(self._cicc)
 
     def _unit_of(self, cicc: Sequence[str]) -> Unit:
         return next(unit for unit in self.units if unit.output in cicc)
 
-    def _find_kernels(self, marked: bytes) -> DeviceStages:
-        """Run cicc, which writes the stub file. Return the stages that would compile the kernels."""
+    def _run_front_ends(self) -> DeviceStages:
+        """Write the host code and the stub file. Return the stages that would compile the kernels."""
+        _, stages = parallel.side_by_side(self._run_cudafe, self._find_kernels)
+        assert isinstance(stages, DeviceStages)
+        return stages
+
+    def _find_kernels(self) -> DeviceStages:
         workspace = self._workspace
+        marked = workspace.read(self._stub_unit.output)
         has_gates = not any(word in _BEFORE_CPP17 for word in self._cicc)
         source = workspace.write("stubs.ii", gates.without_bodies(marked, writes_keys=has_gates))
         command = [source if word == self._stub_unit.output else word for word in self._cicc]
@@ -100,9 +105,7 @@ class DeferredSource(_WithoutBodies):
 
     def _compile_own_code(self) -> None:
         workspace = self._workspace
-        find_kernels = functools.partial(self._find_kernels, workspace.read(self._stub_unit.output))
-        _, stages = parallel.side_by_side(self._run_cudafe, find_kernels)
-        assert isinstance(stages, DeviceStages)
+        stages = self._run_front_ends()
         if kind := self._unknown_registration():
             reason = "it has a __managed__ variable" if kind == "ManagedVariable" else f"it registers a {kind}"
             raise CannotDefer(reason)
@@ -141,9 +144,7 @@ class SplitSource(_WithoutBodies):
     def _compile_own_code(self) -> None:
         workspace = self._workspace
         texts = {name: workspace.read(unit.output) for name, unit in self._device_units.items()}
-        find_kernels = functools.partial(self._find_kernels, workspace.read(self._stub_unit.output))
-        _, stages = parallel.side_by_side(self._run_cudafe, find_kernels)
-        assert isinstance(stages, DeviceStages)
+        stages = self._run_front_ends()
         if self._unknown_registration() or device_stages.part_count(stages, workspace) == 1:
             for name, unit in self._device_units.items():
                 workspace.write(unit.output, gates.with_every_body(texts[name]))

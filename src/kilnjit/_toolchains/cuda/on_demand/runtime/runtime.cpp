@@ -33,11 +33,11 @@ WRAPPER void __wrap___cudaUnregisterFatBinary(Source* source) { remove_source(*s
 
 // Other calls. A function whose declaration differs from the header's is a compile error.
 
-#define WRAP(name, address, parameters, arguments)                                \
+#define WRAP(name, address, parameters, arguments)                               \
   extern "C" __attribute__((visibility("default"))) cudaError_t name parameters; \
-  WRAPPER cudaError_t __wrap_##name parameters {                                  \
-    prepare(address);                                                             \
-    return name arguments;                                                        \
+  WRAPPER cudaError_t __wrap_##name parameters {                                 \
+    prepare(address);                                                            \
+    return name arguments;                                                       \
   }
 
 // With a default stream per thread, the header renames a function by adding `suffix`.

@@ -1,6 +1,7 @@
 // Asks kilnjit for a kernel's code. kilnjit runs in another process, the *server*: see _kernel_server.py.
 //
-// Calling the program's own Python would need the GIL. That deadlocks if the GIL's holder waits for the launching thread.
+// Calling the program's own Python would need the GIL. That deadlocks if the GIL's holder waits for the launching
+// thread.
 #pragma once
 
 #include <signal.h>
@@ -165,7 +166,8 @@ inline Server server_for(const std::vector<std::string_view>& request, const std
     tried += (tried.empty() ? "" : " or ") + python;
   }
   throw std::runtime_error("the kernels of " + library + " are compiled at their first use, by kilnjit. But kilnjit " +
-                           "cannot be imported by " + tried + ". Install kilnjit, or build the package again without it.");
+                           "cannot be imported by " + tried +
+                           ". Install kilnjit, or build the package again without it.");
 }
 
 // Return the code for a kernel or a variable, or throw the error that kilnjit reports.

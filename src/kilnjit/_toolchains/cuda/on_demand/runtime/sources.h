@@ -109,9 +109,11 @@ inline void register_module(Source& source, Module& module, const char* code, st
     if (entity.is_registered || listed.count(entity.symbol) == 0) continue;
     char* const name = const_cast<char*>(entity.symbol);
     if (entity.is_variable) {
-      __cudaRegisterVar(module.handle, const_cast<char*>(entity.address), name, name, 0, entity.size, entity.is_constant, 0);
+      __cudaRegisterVar(module.handle, const_cast<char*>(entity.address), name, name, 0, entity.size,
+                        entity.is_constant, 0);
     } else {
-      __cudaRegisterFunction(module.handle, entity.address, name, name, -1, nullptr, nullptr, nullptr, nullptr, nullptr);
+      __cudaRegisterFunction(module.handle, entity.address, name, name, -1, nullptr, nullptr, nullptr, nullptr,
+                             nullptr);
     }
     registered.push_back(&entity);
   }

@@ -32,7 +32,8 @@ static __attribute__((noinline, unused)) void __kilnjit_launch(const void* kerne
     __kilnjit_launch(kernel, &__kilnjit_handle, __args_arr); \
   }
 
-static __attribute__((noinline, unused)) void __kilnjit_register(void** source, const char* kernel, const char* symbol) {
+static
+    __attribute__((noinline, unused)) void __kilnjit_register(void** source, const char* kernel, const char* symbol) {
   __cudaRegisterFunction(source, kernel, const_cast<char*>(symbol), symbol, -1, 0, 0, 0, 0, 0);
 }
 
