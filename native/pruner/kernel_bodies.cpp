@@ -19,4 +19,14 @@ std::vector<Range> kernel_bodies(const Unit& unit) {
   return bodies;
 }
 
+bool has_device_variable_template(const Unit& unit) {
+  for (Position at = unit.all.begin; at < unit.all.end; ++at) {
+    if (unit.is_library(at) || !unit.is(at, "template") || !unit.is(at + 1, "<")) continue;
+    const Declaration variable = read_declaration(unit, at, unit.all.end);
+    if (variable.form != Form::kVariable || has_specifier(unit, variable, {"constexpr"})) continue;
+    if (has_attribute(unit, variable, {"device", "constant", "managed"})) return true;
+  }
+  return false;
+}
+
 }  // namespace kilnjit::pruner

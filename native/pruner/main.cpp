@@ -9,7 +9,8 @@
 //   --globals FILE    For each name in FILE, keep its declarations in the global namespace.
 //   --all-bodies      Never remove the body of a kept function.
 //   --keep-all        Drop nothing.
-//   --mark-kernels    Write `__kilnjit_begin` before each kernel's body, and `__kilnjit_end` after it.
+//   --mark-kernels    Write `__kilnjit_begin` before each kernel's body, and `__kilnjit_end` after it. End with a
+//                     comment if the user's files have a template of a device variable.
 //   --library-names FILE
 //                     Write each identifier that occurs in a library's header to FILE, one per line.
 //   --support NAME    Use a *support unit*: an object file, compiled once, that defines common inline functions
@@ -132,7 +133,9 @@ void run(const std::vector<std::string>& arguments) {
 
   Unit unit(read_files(inputs), libraries);
   const Selection selection = keeps_all ? everything(unit) : select(unit, options);
-  write_file(output, write_unit(unit, selection.edits, marks_kernels ? kernel_bodies(unit) : std::vector<Range>()));
+  std::string text = write_unit(unit, selection.edits, marks_kernels ? kernel_bodies(unit) : std::vector<Range>());
+  if (marks_kernels && has_device_variable_template(unit)) text += "// kilnjit: a device variable is a template\n";
+  write_file(output, text);
   if (!names_file.empty()) write_file(names_file, library_names(unit));
   for (const auto& [name, is_needed] : selection.usable_support)
     std::cout << name << (is_needed ? " needed\n" : " usable\n");

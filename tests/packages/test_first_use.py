@@ -54,7 +54,7 @@ def test_a_kernel_is_compiled_alone_to_the_ordinary_builds_code(build, logged, c
 
 
 @pytest.mark.parametrize("case", ["looks_up", "prints", "asserts", "sums"])
-def test_tables_strings_and_the_math_library_do_not_need_the_whole_source(build, logged, case):
+def test_local_tables_strings_and_the_math_library_do_not_need_the_whole_source(build, logged, case):
     """An instruction finds such a constant's address in a table of its module, so the operands may differ."""
     (use,) = logged.run(build("kernels.cu"), case).launches
     (ordinary,) = logged.run(build("kernels.cu", kernels=None), case).launches
@@ -211,3 +211,21 @@ def test_a_killed_program_leaves_no_compiler_and_the_next_one_works(paused, buil
     wait_for(lambda: not is_running(compiler) and not is_running(server))
     running.process.communicate()
     assert logged.run(build("troubles.cu"), "laborious").compiled == ["laborious of troubles.cu for sm_90"]
+
+
+def test_a_program_keeps_its_own_descriptors(build, logged, tmp_path):
+    program = """
+import ctypes, os, sys
+library, libc = ctypes.CDLL(sys.argv[1]), ctypes.CDLL(None)
+os.close(1)
+assert library.run_one() == 0
+assert libc.write(1, b"stray", 5) == -1
+os.open(os.devnull, os.O_WRONLY)
+os.closerange(3, 64)
+kept = open(sys.argv[2], "w")
+assert library.run_two() == 0
+kept.write("mine")
+kept.close()
+"""
+    logged.python(program, build("small.cu").path, tmp_path / "file")
+    assert (tmp_path / "file").read_text() == "mine"

@@ -61,6 +61,17 @@ def test_a_setuptools_package_works_without_its_sources_and_the_cache(runtime, t
     assert "Install kilnjit, or build the package again without it." in run.out
 
 
+def test_a_later_pip_install_does_not_reuse_the_on_demand_build(tmp_path):
+    source = copy_package("with_setuptools", tmp_path)
+    env = {**setuptools_variables(), "WITHOUT_NINJA": "1", "PIP_CACHE_DIR": tmp_path / "pip"}
+    arguments = ["install", "--no-index", "--no-deps", "--no-build-isolation", source, "--target"]
+    kilnjit(*arguments, tmp_path / "deferred", env=env)
+    execute(sys.executable, "-m", "pip", *arguments, tmp_path / "ordinary", env=env)
+    deferred, ordinary = (next(tmp_path.glob(f"{name}/*.so")).read_bytes() for name in ("deferred", "ordinary"))
+    assert b".kilnjit_text" in deferred
+    assert b".kilnjit_text" not in ordinary
+
+
 @pytest.fixture(scope="module")
 def cmake_site(logged, tmp_path_factory):
     """It is built in isolation, and links the stand-in in place of the static runtime."""

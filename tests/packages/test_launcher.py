@@ -207,3 +207,25 @@ def test_a_pruned_object_links_with_functions_that_another_object_defines(projec
         assert not re.search("full build|runs unchanged|keeping all bodies", log)
     (libraries,) = cpp_extension.library_paths()
     assert output_of("first.o", "second.o", f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-ltorch_cpu", "-lc10") == "7"
+
+
+@pytest.mark.parametrize("compiler", HOST_COMPILERS)
+@pytest.mark.parametrize("flags", [[], ["-ffile-prefix-map=src=Z"]], ids=["plain", "own map"])
+def test_the_macros_that_name_files_have_the_compilers_values(project, compiler, flags):
+    main = '#include <stdio.h>\n#include <far.h>\nint main() { printf("%s %s %s %d", __FILE__, __BASE_FILE__, far, __INCLUDE_LEVEL__); }'
+    write(project, {"src/names.cpp": main, "src/in/far.h": "const char* far = __FILE__;"})
+    command = [compiler, *flags, "-Isrc/in", "-c", "src/names.cpp"]
+    execute(*command, "-o", "plain.o")
+    kilnjit("cc", *command, "-o", "ours.o")
+    assert output_of("ours.o") == output_of("plain.o")
+
+
+def test_an_options_file_with_quotes_means_what_it_means_to_nvcc(project):
+    write(project, {"k.cu": "static_assert(X == 97);", "flags.rsp": "-DX='a'"})
+    log = kilnjit("cc", toolkit().nvcc, "-optf", "flags.rsp", "-c", "k.cu", env={"KILNJIT_LOG": "info"}).stderr
+    assert "runs unchanged: flags.rsp has a backslash or a single quote" in log
+
+
+def test_a_compile_succeeds_without_standard_error(project):
+    kilnjit("cc", "g++", *COMPILE, preexec_fn=lambda: os.close(2))
+    assert output_of("main.o") == "321 my src/main.cpp"

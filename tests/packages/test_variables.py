@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.packages.programs import NVCC_FLAGS, ON_DEMAND, SM_90, SOURCES, execute, kilnjit, toolkit
+from tests.packages.programs import NVCC_FLAGS, ON_DEMAND, SM_90, SOURCES, Library, execute, kilnjit, toolkit
 
 SHARING = [
     "device_variable",
@@ -19,6 +19,39 @@ def test_whatever_shares_state_comes_from_one_module(build, runtime, cache, case
     run = runtime.run(build("variables.cu"), case)
     assert run.compiled[-1] == "all the kernels of variables.cu for sm_90"
     assert not runtime.stand_in or len({use.module for use in run.uses}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", ["compared_address", "variable_in_assembly", "overwritten_elsewhere", "used_only_in_host_pass"]
+)
+def test_hidden_state_comes_from_one_module(build, runtime, cache, case):
+    run = runtime.run(build("hidden_state.cu", "overwrite.cpp"), case)
+    assert run.compiled[-1] == "all the kernels of hidden_state.cu for sm_90"
+    assert not runtime.stand_in or len({use.module for use in run.uses}) == 1
+
+
+@pytest.mark.slow
+def test_a_template_of_a_variable_gets_the_ordinary_build(build, runtime):
+    library = build("variable_template.cu", may_speak=True)
+    assert "variable_template.cu, since it has a template of a device variable" in library.messages
+    assert runtime.run(library, "variable_template").errors == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("compiler", "flags"),
+    [("g++", ["-Wa,-L"]), ("nvcc", []), ("nvcc", ["-x", "cu", "-include", SOURCES / "managed.cu"])],
+    ids=["unknown flag", "C++ through nvcc", "managed variable"],
+)
+def test_a_source_that_is_built_the_ordinary_way_can_use_anothers_variable(build, logged, tmp_path, compiler, flags):
+    program = (
+        [toolkit().nvcc, *NVCC_FLAGS, *SM_90] if compiler == "nvcc" else ["g++", "-fPIC", f"-I{toolkit().include}"]
+    )
+    kilnjit("cc", *program, *flags, "-c", SOURCES / "overwrite.cpp", "-o", "plain.o", env=ON_DEMAND, cwd=tmp_path)
+    deferred, _ = build("hidden_state.cu", "overwrite.cpp").objects
+    execute("g++", "-shared", deferred, "plain.o", *toolkit().link_flags, "-o", "libcases.so", cwd=tmp_path)
+    assert logged.run(Library(tmp_path / "libcases.so", [], ""), "used_only_in_host_pass").uses
 
 
 def test_a_kernel_without_variables_is_compiled_alone_and_keeps_its_module(build, runtime, cache):

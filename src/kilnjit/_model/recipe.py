@@ -28,9 +28,9 @@ UNLINKED = "unlinked"
 # The values of `Recipe.modes`:
 ON_DEMAND = "on demand"  # Build only the host code. The binary carries text from which each kernel is compiled later.
 FROM_DEVICE_TEXT = "from device text"  # Compile kernels from that text. See formats/device_text.py.
+FROM_OBJECT = "from object"  # The attachment is a finished object. Only let it use other sources' on-demand kernels.
 VERBATIM = "verbatim"  # The flags come from another build system's command. They name the targets; kilnjit adds none.
 REAL_PATHS = "real paths"  # Give the compiler the user's real folders, so that `__FILE__` names a file that exists.
-MODES = (ON_DEMAND, FROM_DEVICE_TEXT, VERBATIM, REAL_PATHS)
 # Makes the linker drop code that is unreachable from the functions bound for Python.
 DROP_UNREACHABLE = "-Wl,--gc-sections"
 # Goes first among a torch extension's C++ flags, to match torch's own builds, which do not optimise by default.
@@ -88,7 +88,7 @@ class Recipe(NamedTuple):
     # The cache key contains the identity of the selected compiler, and not this name.
     compiler: str = "auto"
     framework: Framework | None = None
-    modes: tuple[str, ...] = ()  # Each is one of MODES.
+    modes: tuple[str, ...] = ()
     # Large data that the source refers to by its digest. It is kept apart, so that a look-up need not hash it.
     attachment: bytes = b""
 

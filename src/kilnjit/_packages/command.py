@@ -6,9 +6,11 @@ flag names no file, apart from the paths that it rewrites, and writes no other o
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from kilnjit._model import flags
@@ -31,7 +33,7 @@ _HAS_OTHER_FILES = (
     r"|plugin|module|deps|syntax-only|pch|crash|diagnostics-format|sanitize-\w+list|preprocessed|working-directory)"
 )
 _HOST_FLAG = (
-    rf"-[DU].+|-O\w*|-g(\d|gdb\d?|dwarf(-\d)?|line-tables-only)?|-W(?![pa],).*|-Wp,-[DU][^,]+|-w|-m[\w=+.,-]+"
+    rf"-[DU].+|-O\w*|-g(\d|gdb\d?|dwarf(-\d)?|line-tables-only)?|-gz|-Wa,--noexecstack|-W(?![pa],).*|-Wp,-[DU][^,]+|-w|-m[\w=+.,-]+"
     rf"|-std=.+|-stdlib=.+|-pthread|-pipe|-pedantic(-errors)?|-nostdinc(\+\+)?|--param=.+|--sysroot=/.*|-B/.*|-[lL].+"
     rf"|-f(?!{_HAS_OTHER_FILES})[\w+-]+(=[\w,+-]*)?|-f(debug|macro|file)-prefix-map=.+"
 )
@@ -80,11 +82,27 @@ def is_nvcc(compiler: str) -> bool:
 
 def parse(compiler: str, arguments: Sequence[str]) -> CompileCommand:
     """Raise UnknownCommand unless every word of the command is understood."""
-    if not (is_nvcc(compiler) or re.fullmatch(_HOST_COMPILER, os.path.basename(compiler))):
+    if not _is_compiler(compiler):
         raise UnknownCommand(f"{compiler} is not g++, clang or nvcc")
     parser = _CommandParser(compiler)
     parser.read(arguments, nesting=0)
     return parser.command()
+
+
+def object_of(compiler: str, arguments: Sequence[str]) -> str | None:
+    """Return the object that a command compiles from one C++ or CUDA source, even if `parse` refuses the command."""
+    sources = [word for word in arguments if _LANGUAGES.get(os.path.splitext(word)[1], "c") != "c"]
+    if not _is_compiler(compiler) or len(sources) != 1 or {"-c", "--compile", "-dc"}.isdisjoint(arguments):
+        return None
+    name = os.path.basename(sources[0])
+    if re.match(_OWN_FILE_OF_NVCC, name):
+        return None
+    named = [value for flag, value in itertools.pairwise(arguments) if flag in ("-o", "--output-file")]
+    return named[-1] if named else f"{os.path.splitext(name)[0]}.o"
+
+
+def _is_compiler(program: str) -> bool:
+    return is_nvcc(program) or bool(re.fullmatch(_HOST_COMPILER, os.path.basename(program)))
 
 
 def quoted_for_make(path: str) -> str:
@@ -108,13 +126,19 @@ class _CommandParser:
             if self._is_nvcc and re.search(_SHELL_SYNTAX, word):
                 raise UnknownCommand(f"a shell would expand {word}")
             if word.startswith("@") and not self._is_nvcc:
-                self.read(flags.read_response_file(word[1:], nesting), nesting + 1)
+                self._read_file(word[1:], nesting)
             elif not word.startswith("-"):
                 self._sources.append((word, self._values.get("-x", "")))
             elif word in ("-c", "--compile", "-MP", *_DEPFILE_FLAGS, *_USER_DEPFILE_FLAGS):
                 self._switches.add(word)
             elif not (self._read_path_flag(word, rest, nesting) or self._read_code_flag(word, rest)):
                 raise UnknownCommand(f"kilnjit does not know the flag {word}")
+
+    def _read_file(self, path: str, nesting: int) -> None:
+        """Read a file of arguments. Each compiler has its own rules for backslashes and single quotes there."""
+        if re.search(rb"[\\']", Path(path).read_bytes()):
+            raise UnknownCommand(f"{path} has a backslash or a single quote")
+        self.read(flags.read_response_file(path, nesting), nesting + 1)
 
     def _value(self, word: str, rest: Iterator[str], *names: str) -> str | None:
         """If `word` is one of these flags, return its value, which is attached or is the next word."""
@@ -154,7 +178,7 @@ class _CommandParser:
         elif self._is_nvcc and (host := self._value(word, rest, "-ccbin", "--compiler-bindir")):
             self._values["-ccbin"] = host
         elif self._is_nvcc and (file := self._value(word, rest, "-optf", "--options-file")):
-            self.read(flags.read_response_file(file, nesting), nesting + 1)
+            self._read_file(file, nesting)
         else:
             return False
         return True

@@ -10,12 +10,13 @@ from kilnjit._build import make_recipe
 from kilnjit._model import sources
 from kilnjit._model.flags import Word
 from kilnjit._model.options import Options
-from kilnjit._model.recipe import ON_DEMAND, REAL_PATHS, VERBATIM, Framework, Recipe
+from kilnjit._model.recipe import FROM_OBJECT, ON_DEMAND, REAL_PATHS, TEXT_FOLDER, VERBATIM, Framework, Recipe, Source
 from kilnjit._model.sources import Origin
 from kilnjit._model.torch_install import PYTHON_LINK, TORCH_LINK
-from kilnjit._packages.command import CompileCommand
+from kilnjit._packages.command import CompileCommand, UnknownCommand, is_nvcc
+from kilnjit._system.hashing import digest
 from kilnjit._system.settings import Settings
-from kilnjit._toolchains.cuda import toolkits
+from kilnjit._toolchains.cuda import nvcc_command, toolkits
 
 # The command already says all that these variables would say. An object is not recorded, since no run loads it.
 _IGNORED_VARIABLES = ("CC", "CXX", "CUDACXX", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "KILNJIT_RECORD")
@@ -38,11 +39,41 @@ def of(command: CompileCommand, compiler: str, settings: Settings) -> tuple[Reci
     options = Options(
         flags=tuple(words), compiler=nvcc or compiler, backend="cuda" if nvcc else "host", modes=tuple(modes)
     )
-    settings = settings.without(*_IGNORED_VARIABLES)
-    settings = settings._replace(env={**settings.env, "NVCC_CCBIN": host_compiler})
+    settings = _settings_for(host_compiler, settings)
     origin = Origin(command.source, command.lang)
     recipe = make_recipe.from_sources("object", [origin], [sources.read_file(origin.path)], options, settings, ())
+    if REAL_PATHS in modes:
+        recipe = recipe._replace(flags=(*recipe.flags, *_spelling_flags(command, recipe)))
     return recipe._replace(entries=None, framework=framework), settings
+
+
+def of_object(name: str, binary: bytes, compiler: str, settings: Settings) -> tuple[Recipe, Settings]:
+    """Return the recipe that lets an object from the plain compiler use other sources' on-demand kernels."""
+    source = Source(f"{TEXT_FOLDER}/{name}", "c++", digest(binary).encode())
+    nvcc, host_compiler = (compiler, "gcc") if is_nvcc(compiler) else ("nvcc", compiler)
+    modes = (VERBATIM, FROM_OBJECT)
+    recipe = Recipe("cuda", "object", (source,), entries=None, compiler=nvcc, modes=modes, attachment=binary)
+    return recipe, _settings_for(host_compiler, settings)
+
+
+def _settings_for(host_compiler: str, settings: Settings) -> Settings:
+    return settings._replace(env={**settings.without(*_IGNORED_VARIABLES).env, "NVCC_CCBIN": host_compiler})
+
+
+def _spelling_flags(command: CompileCommand, recipe: Recipe) -> list[str]:
+    """Return the flags that make `__FILE__` spell each folder as the command did. Of two that match, the last wins."""
+    maps = []
+    for link, folder in sorted(recipe.links.items(), key=lambda item: len(item[1])):
+        given = os.path.join(command.folders_as_given.get(folder, folder), "")
+        if '"' in folder or (command.lang == "cuda" and not nvcc_command.is_plain(folder)):
+            maps.append((f"{link}/", given))  # The compiler may be given the link instead.
+        if given != f"{folder}/" or maps:
+            maps.append((f"{folder}/", given))
+    has_own_map = any("prefix-map=" in flag for flag in recipe.flags)
+    if maps and (has_own_map or any("=" in old + new for old, new in maps)):
+        raise UnknownCommand("kilnjit cannot keep the spelling of its paths")
+    flags = [f"-fmacro-prefix-map={old}={new}" for old, new in maps]
+    return nvcc_command.for_host(flags) if command.lang == "cuda" else flags
 
 
 def _compilers(command: CompileCommand, compiler: str, settings: Settings) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import sysconfig
@@ -30,11 +31,16 @@ def install(arguments: Sequence[str]) -> int:
             # Packages choose few jobs, to leave memory for their kernels.
             jobs = str(job_limit.max_compilers(current, _BYTES_WITHOUT_KERNELS))
             variables = {"MAX_JOBS": jobs, "CMAKE_BUILD_PARALLEL_LEVEL": jobs, **variables}
-        with open(notes, "w+") as file:
+        with open(notes, "w+", errors="surrogateescape") as file:
             status = processes.run_in_foreground([sys.executable, "-m", "pip", "install", *arguments], variables)
             lines = file.read().splitlines()
+    outputs = [line for line in lines if line.startswith(launcher.OUTPUT_NOTE)]
+    for line in outputs:
+        # A project may keep its build folder. An old date makes the next build replace the file.
+        with contextlib.suppress(OSError):
+            os.utime(line.removeprefix(launcher.OUTPUT_NOTE), (0, 0))
     if status == 0 and current.defers_kernels:
-        _report(lines)
+        _report([line for line in lines if not line.startswith(launcher.OUTPUT_NOTE)])
     return status
 
 

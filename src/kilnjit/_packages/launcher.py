@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from kilnjit._build import clock_macros
@@ -16,16 +17,19 @@ from kilnjit._model.recipe import ON_DEMAND, Recipe
 from kilnjit._packages import command as commands
 from kilnjit._packages import command_recipe, stand_ins
 from kilnjit._packages.command import CompileCommand, Depfile, UnknownCommand
-from kilnjit._system import file_state, log, processes, scratch, settings
+from kilnjit._system import environment, file_state, log, processes, scratch, settings
+from kilnjit._system.elf import read_elf
 from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
+from kilnjit._toolchains.cuda.on_demand import interception
 from kilnjit._toolchains.toolchain import PACKAGE_LINK
 from kilnjit._toolchains.workspace import BINARY_SUFFIX
 from kilnjit.errors import ArgumentError, CompileError, InterruptedBuildError, ToolchainError
 
-# pip hides a build's output, so `kilnjit install` names a file here. It gets a line for each CUDA source.
+# pip hides a build's output, so `kilnjit install` names a file here. It gets a line for each note.
 NOTES_VARIABLE = "_KILNJIT_NOTES"
 DEFERRED_NOTE = "deferred"
+OUTPUT_NOTE = "wrote "
 _CMAKE_TEST = r"/CMake(Scratch|Tmp)/|/CMakeCUDA\w+\.cu"
 # With one of these variables, the compiler writes a depfile that its command does not mention.
 _DEPFILE_VARIABLES = ("DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES")
@@ -50,8 +54,28 @@ def launch(words: Sequence[str]) -> NoReturn:
         source = next((word for word in arguments if word.endswith(".cu")), "")
         if defers_kernels and source and not re.search(_CMAKE_TEST, os.path.abspath(source)):
             _note(f"{ALL_KERNELS_NOTE}{os.path.basename(source)}, since {reason}", current)
-        processes.become([compiler, *arguments])
+        sys.exit(_run_unchanged(compiler, arguments, current))
     sys.exit(0)
+
+
+def _run_unchanged(compiler: str, arguments: Sequence[str], current: Settings) -> int:
+    """Run the command. An object that it writes may pass another source's on-demand kernel to the CUDA runtime."""
+    output = commands.object_of(compiler, arguments) if current.defers_kernels else None
+    if not output:
+        processes.become([compiler, *arguments])
+    status = processes.run_in_foreground([compiler, *arguments], environment.snapshot())
+    binary = Path(output).read_bytes() if status == 0 and os.path.isfile(output) else b""
+    if read_elf(binary) and interception.may_be_needed(binary, is_lto=False):
+        artifact = obtain(*command_recipe.of_object(os.path.basename(output), binary, compiler, current))
+        scratch.write_whole(os.path.abspath(output), artifact.binary)
+        note_output(output, current)
+    return status
+
+
+def note_output(path: str, current: Settings) -> None:
+    """Tell `kilnjit install` of a file that a later ordinary build must not reuse."""
+    if current.defers_kernels and current.get(NOTES_VARIABLE):
+        _note(OUTPUT_NOTE + os.path.abspath(path), current)
 
 
 def _compile(compiler: str, arguments: Sequence[str], current: Settings) -> None:
@@ -78,7 +102,9 @@ def _compile(compiler: str, arguments: Sequence[str], current: Settings) -> None
     scratch.write_whole(os.path.abspath(command.output), artifact.binary)
 
     notes = artifact.report.all_kernels_notes()
-    sys.stderr.writelines(line for line in artifact.report.log.splitlines(keepends=True) if line.rstrip() not in notes)
+    note_output(command.output, current)
+    if sys.stderr:
+        sys.stderr.writelines(line for line in artifact.report.log.splitlines(True) if line.rstrip() not in notes)
     for note in notes:
         _note(note, current)
     if command.lang == "cuda" and ON_DEMAND in recipe.modes and not notes and current.get(NOTES_VARIABLE):
@@ -87,7 +113,7 @@ def _compile(compiler: str, arguments: Sequence[str], current: Settings) -> None
 
 def _note(line: str, current: Settings) -> None:
     if path := current.get(NOTES_VARIABLE):
-        with open(path, "a", errors="replace") as file:
+        with open(path, "a", errors="surrogateescape") as file:
             file.write(f"{line}\n")
     else:
         log.say(line)
@@ -97,9 +123,9 @@ def _rules(command: CompileCommand, depfile: Depfile, recipe: Recipe, artifact: 
     """Return the text of a depfile."""
     headers = []
     for path, state in artifact.inputs.items():
-        is_header = file_state.is_content(state) and not re.search(BINARY_SUFFIX, path)
-        is_wanted = depfile.lists_system_headers or relocation.is_user_file(path, recipe, current.header_path)
-        if is_header and is_wanted and not path.startswith(f"{PACKAGE_LINK}/"):
+        is_users = relocation.is_user_file(path, recipe, current.header_path)
+        is_wanted = is_users or (depfile.lists_system_headers and not re.search(BINARY_SUFFIX, path))
+        if file_state.is_content(state) and is_wanted and not path.startswith(f"{PACKAGE_LINK}/"):
             headers.append(resolve(path, artifact.links))
     paths = dict.fromkeys([command.source, *headers])
     source, *listed = (commands.quoted_for_make(_as_given(path, command)) for path in paths)

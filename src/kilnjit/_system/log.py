@@ -28,7 +28,8 @@ def debug(message: str) -> None:
 
 def say(message: str) -> None:
     """Print a message that the user has asked to see, whatever the log level."""
-    print(f"kilnjit: {message}", file=sys.stderr, flush=True)
+    if sys.stderr:  # Given None, `print` would write to standard output.
+        print(f"kilnjit: {message}", file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

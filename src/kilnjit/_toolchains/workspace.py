@@ -192,6 +192,13 @@ class Workspace:
         replaceable = {link: path for link, path in self.recipe.links.items() if allowed(path) and '"' not in path}
         return with_real_paths([word], replaceable)[0]
 
+    def main_file(self, wrapper: str) -> str:
+        """Return the file to give the compiler. That is usually `wrapper`, which includes the source and its glue.
+
+        Another build system's source is compiled directly, so that `__BASE_FILE__` and warnings stay the same.
+        """
+        return self.spell(self.recipe.sources[0].path) if VERBATIM in self.recipe.modes else wrapper
+
     def with_real_paths(self, text: str) -> str:
         """Return the text with the workspace's paths rewritten as the user knows them."""
         text = text.replace(f"{self.path}/", "")

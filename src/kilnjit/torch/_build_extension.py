@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kilnjit._packages import stand_ins
+from kilnjit._packages import launcher, stand_ins
 from kilnjit._system import environment, log, settings
 
 _COMPILER_ATTRIBUTES = ("compiler_so", "compiler_so_cxx")
@@ -34,12 +34,15 @@ def build_extensions(original: Callable[[Any], None], command: Any) -> None:
 
     if sys.modules["torch"].version.hip:
         log.say("torch builds the extensions instead of kilnjit: this torch is built for ROCm.")
-        return original(command)
+        original(command)
+        return
     current = settings.read()
     variables = stand_ins.variables(current, nvcc=f"{cpp_extension.CUDA_HOME}/bin/nvcc")
-    launcher = variables["CMAKE_CXX_COMPILER_LAUNCHER"]
-    with _changed_variables(variables), _with_launcher(command.compiler, launcher):
-        return original(command)
+    with _changed_variables(variables), _with_launcher(command.compiler, variables["CMAKE_CXX_COMPILER_LAUNCHER"]):
+        original(command)
+    # Without ninja, setuptools skips an extension whose library is newer than its sources.
+    for extension in command.extensions:
+        launcher.note_output(command.get_ext_fullpath(extension.name), current)
 
 
 @contextlib.contextmanager
@@ -55,14 +58,14 @@ def _changed_variables(variables: dict[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _with_launcher(compiler: Any, launcher: str) -> Iterator[None]:
+def _with_launcher(compiler: Any, program: str) -> Iterator[None]:
     """Without ninja, torch ignores the variables, and calls setuptools' `_compile` for each source. Wrap that."""
     compile_one = compiler._compile
 
     def through_launcher(*arguments: Any) -> None:
         commands = {name: getattr(compiler, name) for name in _COMPILER_ATTRIBUTES if hasattr(compiler, name)}
         for name, command in commands.items():
-            setattr(compiler, name, [launcher, *stand_ins.without_compiler_cache(command)])
+            setattr(compiler, name, [program, *stand_ins.without_compiler_cache(command)])
         try:
             compile_one(*arguments)
         finally:

@@ -27,9 +27,10 @@ __global__ void apply(int* out, Function function) {
   PUT(out, function(3));
 }
 
-__device__ const int squares[] = {0, 1, 4, 9, 16, 25};
-
-__global__ void looks_up(int* out, int index) { PUT(out, squares[index]); }
+__global__ void looks_up(int* out, int index) {
+  constexpr int squares[] = {0, 1, 4, 9, 16, 25};
+  PUT(out, squares[index]);
+}
 
 __global__ void prints(int* out, int x) {
   printf("the kernel says %d\n", x);

@@ -56,7 +56,6 @@ class DeviceStages(NamedTuple):
     # The key that selects each kernel, by its symbol. The key is None if the kernel cannot be compiled alone.
     kernels: dict[str, int | None]
     may_prune: bool
-    host_writes_variables: bool
 
 
 class DeviceText(NamedTuple):

@@ -9,8 +9,8 @@ import re
 from collections.abc import Sequence
 
 from kilnjit._cpp import symbols, variables
-from kilnjit._model.artifact import ALL_KERNELS_NOTE, Artifact
-from kilnjit._model.recipe import ON_DEMAND, VERBATIM, Recipe, with_real_paths
+from kilnjit._model.artifact import ALL_KERNELS_NOTE, Artifact, Report
+from kilnjit._model.recipe import FROM_OBJECT, ON_DEMAND, VERBATIM, Recipe, with_real_paths
 from kilnjit._system.elf import MAGIC, Elf
 from kilnjit._toolchains.cuda import (
     kernel_route,
@@ -63,6 +63,8 @@ def _compile(recipe: Recipe, tools: CudaCompiler, workspace: Workspace, objects:
     if recipe.kind in ("cubin", "ptx"):
         return _compile_device_code(recipe, tools, workspace)
     assert isinstance(tools, Nvcc), "NVRTC is chosen only for device code"
+    if FROM_OBJECT in recipe.modes:
+        return Output(interception.with_uses_redirected(workspace, tools, recipe.attachment), ".o", Report())
     if len(recipe.sources) > 1:
         return linker.link(recipe, tools, workspace, objects)
     needs_linking = recipe.kind in ("shared", "executable")
@@ -181,13 +183,25 @@ def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, adjustments: Adj
             raise Setback(Reason.KERNELS_NOT_PRUNABLE, details=problem) from None
         workspace.has_pruned_kernels = True
     else:
-        with workspace.turn():
-            workspace.run([*command, *host.DEPFILE_FLAGS], NVCC_VARIABLES)
-        workspace.check_against_depfile("unit.cu", escapes_dollars=False)
+        _run_whole(workspace, command)
+    if ON_DEMAND in recipe.modes:
+        return DeviceCode(interception.with_uses_redirected(workspace, nvcc, workspace.read("output")), b"")
     if is_verbatim:  # Nothing reads a package's PTX, which can be far larger than its object.
         return DeviceCode(workspace.read("output"), b"")
     ptx_files = sorted(name for name in os.listdir(workspace.path) if name.endswith(".ptx"))
     return DeviceCode(workspace.read("output"), b"\n".join(map(workspace.read, ptx_files)))
+
+
+def _run_whole(workspace: Workspace, command: Sequence[str]) -> None:
+    """Let nvcc run all its stages."""
+    source = workspace.main_file("unit.cu")
+    if source.endswith(".cu") and nvcc_command.is_plain(source):
+        command = [source if word == "unit.cu" else word for word in command]
+    else:
+        source = "unit.cu"
+    with workspace.turn():
+        workspace.run([*command, *host.DEPFILE_FLAGS], NVCC_VARIABLES)
+    workspace.check_against_depfile(source, escapes_dollars=False)
 
 
 def _compile_without_kernels(nvcc: Nvcc, workspace: Workspace, command: Sequence[str]) -> None:
@@ -208,16 +222,12 @@ def _compile_without_kernels(nvcc: Nvcc, workspace: Workspace, command: Sequence
 def _with_interception(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, compiled: Output) -> Output:
     """Let a C++ file pass the address of another file's on-demand kernel to the CUDA runtime."""
     is_lto = any(flag.startswith("-flto") for flag in (*recipe.flags, *recipe.cpp_flags))
-    if not interception.may_be_needed(compiled.binary, is_lto):
-        return compiled
-    if is_lto:  # The linker cannot redirect the calls in an object that holds no code.
+    if is_lto and interception.may_be_needed(compiled.binary, is_lto):
+        # The linker cannot redirect the calls in an object that holds no code.
         cpp_flags = (*recipe.cpp_flags, "-fno-lto") if recipe.cpp_flags else ()
         without_lto = recipe._replace(flags=(*recipe.flags, "-fno-lto"), cpp_flags=cpp_flags)
         compiled = _compile_host_source(without_lto, nvcc, workspace)
-    name = workspace.write("intercepted.o", compiled.binary)
-    interception.compile_runtime(workspace, nvcc)
-    interception.redirect(workspace, nvcc, name)
-    return compiled._replace(binary=workspace.read(name))
+    return compiled._replace(binary=interception.with_uses_redirected(workspace, nvcc, compiled.binary))
 
 
 def _compile_device_code(recipe: Recipe, tools: Nvcc | Nvrtc, workspace: Workspace) -> Output:

@@ -122,7 +122,8 @@ class CudaSource:
             flags = with_toolkit_as_system(flags)
         output = value_of(stage, "-o")
         purpose = "host-code" if output in self._cudafe else "device-code"
-        return Unit(self._workspace, [*self._compiler.command, *flags], source, output, pruner_options(purpose))
+        main_file = self._workspace.main_file(source)
+        return Unit(self._workspace, [*self._compiler.command, *flags], main_file, output, pruner_options(purpose))
 
     def _choose_module_id(self) -> None:
         """Write the *module id*, which keeps file-local names unique in a library.

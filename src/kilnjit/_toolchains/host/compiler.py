@@ -169,11 +169,14 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
     """Compile a single source, and link it in the same command unless the recipe asks for an object."""
     (source,) = recipe.sources
     unit_name = "unit.c" if source.lang == "c" else "unit.cpp"
+    main_file = workspace.main_file(unit_name)
     output_name = "output" + SUFFIXES[recipe.kind]
     mode = ["-c"] if recipe.kind == "object" else after_sources(link_flags(recipe))
 
     flags = [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
-    flags += [f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe"]
+    if VERBATIM not in recipe.modes:
+        flags.append(f"-fmacro-prefix-map={os.path.dirname(source.path)}/=")
+    flags.append("-pipe")
     adjustments = Adjustments()  # Shared by all retries, so that each keeps what the earlier ones learned.
     if shareable.likely_needs_far_flags(recipe):
         adjustments.far_flags = True
@@ -186,7 +189,7 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
 
     def attempt(flags: Sequence[str], adjustments: Adjustments) -> Elf | None:
         far_flags = shareable.far_flags(compiler) if adjustments.far_flags else []
-        files = [*DEPFILE_FLAGS, "-x", source.lang, unit_name, *mode, "-o", output_name]
+        files = [*DEPFILE_FLAGS, "-x", source.lang, main_file, *mode, "-o", output_name]
         try:
             run([*compiler.command, *far_flags, *flags, *files], flags)
         except CompileError as error:
@@ -203,12 +206,12 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
     def run(command: list[str], flags: Sequence[str]) -> None:
         if not workspace.takes_short_route:
             inline_statics.run_and_bind(recipe, workspace, command, output_name)
-            workspace.check_against_depfile(unit_name)
+            workspace.check_against_depfile(main_file)
         elif source.lang == "c":
             raise FullBuildNeeded("it is C")
         else:
             workspace.commands.append(command)  # Not run. The report shows it as the equivalent command.
-            short_route.compile_object(workspace, compiler, flags, unit_name, output_name)
+            short_route.compile_object(workspace, compiler, flags, main_file, output_name)
 
     def preprocess(head: str) -> bytes:
         workspace.write(unit_name, os.fsencode(head))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
 from kilnjit import _core
+from kilnjit._cpp import demangling
 from kilnjit._model.recipe import Recipe
 from kilnjit._toolchains.host.toolchain import Compiler
 from kilnjit._toolchains.setbacks import BodiesNeeded, giving_up_on_errors
@@ -17,9 +17,6 @@ _UNDEFINED_CPP_SYMBOL = r"undefined (?:reference to .|symbol: )(_Z\w+)"
 # The log lines that FLAGS cause. Every extension has some, since Python's own functions are resolved at load time.
 _ADDED_LINE = r"(?m)^.*(undefined (reference|symbol)|: in function|referenced by|^>>>).*\n"
 NAMES_FILE = "library.names"  # The pruner lists the identifiers in the libraries' headers here.
-# Matches the start of a mangled symbol, up to the first name: the kind of symbol, and the start of a nested name.
-_BEFORE_NAMES = re.compile(r"_Z(?:T[VISTHW]|GV)?Z?N?[rVKRO]*L?")
-_NAME_LENGTH = re.compile(r"L?(\d+)")
 
 
 def check_object(workspace: Workspace, compiler: Compiler, name: str) -> None:
@@ -38,21 +35,8 @@ def check_object(workspace: Workspace, compiler: Compiler, name: str) -> None:
         log = workspace.run_apart([*compiler.command, *flags, name, *libraries, "-lstdc++", "-o", "checked"]).errors
     library_names = set(workspace.read(NAMES_FILE).decode(errors="replace").split())
     for symbol in re.findall(_UNDEFINED_CPP_SYMBOL, log):
-        if library_names.issuperset(_leading_names(symbol)):
+        if library_names.issuperset(demangling.leading_names(symbol)):
             raise BodiesNeeded(f"its pruned source left {_core.demangle(symbol)} undefined")
-
-
-def _leading_names(symbol: str) -> Iterator[str]:
-    """Yield the parts of a symbol's qualified name, up to its first template argument: a and b for `a::b<c>(d)`."""
-    start = _BEFORE_NAMES.match(symbol)
-    assert start is not None
-    position = start.end()
-    is_nested = "N" in start[0]
-    while length := _NAME_LENGTH.match(symbol, position):
-        position = length.end() + int(length[1])
-        yield symbol[length.end() : position]
-        if not is_nested:
-            return
 
 
 def check(log: str, recipe: Recipe) -> str:

@@ -55,7 +55,7 @@ def from_nvcc(stages: Stages) -> DeviceStages:
         target, image = _image(word, stages.ptxas)
         if images.setdefault(target, image) != image:
             raise FullBuildNeeded(f"it is compiled twice for sm_{target}")
-    return DeviceStages(cicc, images, common, files={}, kernels={}, may_prune=False, host_writes_variables=False)
+    return DeviceStages(cicc, images, common, files={}, kernels={}, may_prune=False)
 
 
 def _image(argument: str, ptxas_commands: Sequence[Command]) -> tuple[str, Image]:
@@ -148,8 +148,7 @@ class DeviceCompiler:
                 nvcc_stages.check_calls_in(code)  # Otherwise ptxas checks them.
             kernels = frozenset(symbol for symbol, key in gates.keys_in(code).items() if key is None)
             if gate:
-                read_as_c = functools.partial(workspace.read, f"{stem}.gpu")
-                if sharing.needs_whole_source(code, read_as_c, self._stages.host_writes_variables):
+                if sharing.needs_whole_source(code):
                     raise CannotSplit
                 workspace.write(f"{stem}.ptx", os.fsencode(gates.without_left_out_kernels(code)))
             for image in self._images:

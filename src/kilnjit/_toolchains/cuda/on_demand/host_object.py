@@ -27,7 +27,7 @@ from kilnjit._toolchains.workspace import Workspace
 
 _UNKNOWN_REGISTRATION = rb"__cudaRegister(?!(?:Entry|Variable|Binary|All)\b)(\w+)"
 _BEFORE_CPP17 = ("--c++03", "--c++11", "--c++14")
-_WRITES_VARIABLES = rb"cuda\w+ToSymbol|cudaGetSymbolAddress"
+_HAS_VARIABLE_TEMPLATE = b"// kilnjit: a device variable is a template"  # The pruner writes this line.
 
 
 class CannotDefer(Exception):
@@ -70,14 +70,23 @@ class _WithoutBodies(CudaSource):
             may_prune=workspace.takes_short_route,
         )
 
-    def _unknown_registration(self) -> str:
-        """Return the kind of thing, other than kernels and plain variables, that the stub file registers, or ""."""
-        found = re.search(_UNKNOWN_REGISTRATION, self._workspace.read(self._stub_file))
-        return found[1].decode() if found else ""
+    def _why_stubs_need_bodies(self) -> str:
+        """Say why the kernels cannot be compiled apart from the host code, or return ""."""
+        if found := re.search(_UNKNOWN_REGISTRATION, self._workspace.read(self._stub_file)):
+            kind = found[1].decode()
+            return "it has a __managed__ variable" if kind == "ManagedVariable" else f"it registers a {kind}"
+        # Only a kernel's body might instantiate the variable, which would then not be registered.
+        if _HAS_VARIABLE_TEMPLATE in self._workspace.read(self._stub_unit.output):
+            return "it has a template of a device variable"
+        return ""
 
     def _compile_host_code_alone(self) -> None:
-        header = f'#define KILNJIT_DATA {self._label}\n#include "{interception.FOLDER}/stubs.h"\n'
-        self._workspace.write(self._fatbin_file, header.encode())
+        lines = [
+            f"#define KILNJIT_DATA {self._label}",
+            f"#define KILNJIT_CUDA_MAJOR {self._nvcc.version[0]}",
+            f'#include "{interception.FOLDER}/stubs.h"',
+        ]
+        self._workspace.write(self._fatbin_file, "".join(f"{line}\n" for line in lines).encode())
         # The linker cannot redirect the calls in an object for link-time optimisation, which holds no code.
         compile_own = functools.partial(self._compile_host_code, ["-fno-lto"])
         parallel.side_by_side(compile_own, lambda: interception.compile_runtime(self._workspace, self._nvcc))
@@ -106,16 +115,14 @@ class DeferredSource(_WithoutBodies):
     def _compile_own_code(self) -> None:
         workspace = self._workspace
         stages = self._run_front_ends()
-        if kind := self._unknown_registration():
-            reason = "it has a __managed__ variable" if kind == "ManagedVariable" else f"it registers a {kind}"
+        if reason := self._why_stubs_need_bodies():
             raise CannotDefer(reason)
         self._compile_host_code_alone()
-        host_writes_variables = bool(re.search(_WRITES_VARIABLES, workspace.read("host.o")))
-        text = self._device_text(stages._replace(host_writes_variables=host_writes_variables))
+        text = self._device_text(stages)
         workspace.write("device.text", text.to_bytes())
         section = f'.section {device_text.SECTION}, "a"'
         self._embed([section, ".balign 8", f"{self._label}:", '.incbin "device.text"', ".balign 8"])
-        interception.redirect(workspace, self._nvcc, "host.o")
+        interception.redirect(workspace, self._nvcc, "host.o", interception.EVERYTHING)
 
     def _device_text(self, stages: DeviceStages) -> DeviceText:
         texts = {name: unit.unpruned_text() for name, unit in self._device_units.items()}
@@ -145,16 +152,14 @@ class SplitSource(_WithoutBodies):
         workspace = self._workspace
         texts = {name: workspace.read(unit.output) for name, unit in self._device_units.items()}
         stages = self._run_front_ends()
-        if self._unknown_registration() or device_stages.part_count(stages, workspace) == 1:
+        if self._why_stubs_need_bodies() or device_stages.part_count(stages, workspace) == 1:
             for name, unit in self._device_units.items():
                 workspace.write(unit.output, gates.with_every_body(texts[name]))
             self._compile_device_code()
             self._embed_fatbin()
             return
-        host_text = workspace.read(self._host_unit.output)
-        stages = stages._replace(host_writes_variables=bool(re.search(_WRITES_VARIABLES, host_text)))
         parallel.side_by_side(self._compile_host_code_alone, lambda: self._embed_modules(stages, texts))
-        interception.redirect(workspace, self._nvcc, "host.o", only_registration=True)
+        interception.redirect(workspace, self._nvcc, "host.o", interception.REGISTRATION)
 
     def _embed_modules(self, stages: DeviceStages, texts: dict[str, bytes]) -> None:
         """Compile the kernels, and embed them with the table that `ModuleTable` in runtime/sources.h describes."""

@@ -17,7 +17,10 @@ FOLDER = f"{PACKAGE_LINK}/_toolchains/cuda/on_demand/runtime"
 _SOURCE = f"{FOLDER}/runtime.cpp"
 _FLAGS = "-std=c++17 -O2 -w -fPIC -fvisibility=hidden -ffunction-sections -fdata-sections".split()
 _PREFIX = "__wrap_"  # The linker's --wrap=NAME sends calls of NAME to the function with this prefix.
-_REGISTRATION = r"__cuda(Unr|R)egister\w+"
+# These patterns choose the functions to redirect.
+REGISTRATION = r"__cuda(Unr|R)egister\w+"
+USES = rf"(?!{REGISTRATION})\w+"  # For an object that has its own kernels' code, but may use another's kernels.
+EVERYTHING = r"\w+"
 # Matches every function that runtime.cpp wraps, and some others. That spares most C++ files a compile of runtime.cpp.
 _MAY_TAKE_ADDRESS = r"cuda\w*(Launch|Func|Kernel|Occupancy|Node|Symbol)\w*"
 
@@ -29,6 +32,16 @@ def may_be_needed(binary: bytes, is_lto: bool) -> bool:
     return any(re.search(_MAY_TAKE_ADDRESS, name) for name in _undefined_in(binary))
 
 
+def with_uses_redirected(workspace: Workspace, nvcc: Nvcc, binary: bytes) -> bytes:
+    """Return an object that can pass another source's on-demand kernels and variables to the CUDA runtime."""
+    if not may_be_needed(binary, is_lto=False):
+        return binary
+    name = workspace.write("intercepted.o", binary)
+    compile_runtime(workspace, nvcc)
+    redirect(workspace, nvcc, name, USES)
+    return workspace.read(name)
+
+
 def compile_runtime(workspace: Workspace, nvcc: Nvcc) -> None:
     folders = [linker.through_link(folder, nvcc) for folder in toolkits.at(nvcc.root, "").includes]
     includes = [word for folder in folders for word in ("-isystem", folder)]
@@ -36,13 +49,12 @@ def compile_runtime(workspace: Workspace, nvcc: Nvcc) -> None:
     workspace.run_cached("runtime", command, [], ["runtime.o"])
 
 
-def redirect(workspace: Workspace, nvcc: Nvcc, name: str, only_registration: bool = False) -> None:
+def redirect(workspace: Workspace, nvcc: Nvcc, name: str, functions: str) -> None:
     """Rewrite the object file `name`. Call `compile_runtime` first."""
     defined = {symbol.name for symbol in Elf(workspace.read("runtime.o")).symbols if symbol.section}
     original = workspace.read(name)
     wrapped = [function for function in _undefined_in(original) if _PREFIX + function in defined]
-    if only_registration:
-        wrapped = [function for function in wrapped if re.fullmatch(_REGISTRATION, function)]
+    wrapped = [function for function in wrapped if re.fullmatch(functions, function)]
     if not wrapped:
         return
     combine = [*nvcc.host.command, "-r", "-nostdlib"]

@@ -6,16 +6,15 @@ Each module has its own copy of every variable, and a function's address is vali
 from __future__ import annotations
 
 import collections
-import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from kilnjit._toolchains.cuda import ptx
 
 # The constants that the compiler makes: string literals, `__func__`, the tables of its math library, and initialisers.
 _COMPILERS_CONSTANT = r"\$str(\$\d+)?|__unnamed_\d+|__cudart_\w+|__const_\$\d+"
-# cicc also writes the device code as C. This matches a constant's declaration there, unless it is or has a pointer.
-_CONSTANT_IN_C = re.compile(r"^[^\n(){}*=]*__var_used__ +const [^\n(){}*=]*?(\w+)(?:\[\d*\])* *[;=]", re.M)
+_INLINE_ASSEMBLY = re.compile(r"// begin inline asm(.*?)// end inline asm", re.S)
+_VARIABLE_IN_ASSEMBLY = re.compile(r"[\s;{}]\.(global|const)\s")  # An instruction has no space there: `ld.global`.
 _DEFINED_FUNCTION = re.compile(r"^(?:\.\w+ +)*\.func\s+(?:\([^)]*\)\s*)?([\w$]+)", re.M)
 _KERNEL = re.compile(r"\.entry\s+([\w$]+)")
 _INDIRECT_CALL = re.compile(r"\.call(prototype|targets)\b")
@@ -24,12 +23,12 @@ _MOVED_SYMBOL = re.compile(r"\bmov\.\w+\s+%?\w+,\s*([A-Za-z_$][\w$]*)")
 _COMMENT_OR_DEBUG_DATA = re.compile(r"//.*|^\.b\d+ .*|^\s*\.file\s.*", re.M)
 
 
-def needs_whole_source(code: str, read_as_c: Callable[[], bytes], host_writes_variables: bool) -> bool:
-    """Say whether the PTX `code` uses a variable that can change, or the address of a function.
+def needs_whole_source(code: str) -> bool:
+    """Say whether the PTX `code` uses a variable of the source's own, or the address of a function.
 
-    `read_as_c` returns the same code as C, which can be a hundred megabytes.
+    A `const` variable counts too: the runtime lets host code overwrite it, and kernels may compare its address.
     """
-    if _INDIRECT_CALL.search(code):
+    if _INDIRECT_CALL.search(code) or any(map(_VARIABLE_IN_ASSEMBLY.search, _INLINE_ASSEMBLY.findall(code))):
         return True
     functions = {*_DEFINED_FUNCTION.findall(code), *_KERNEL.findall(code)}
     variables = ptx.VARIABLE.findall(code)
@@ -37,16 +36,13 @@ def needs_whole_source(code: str, read_as_c: Callable[[], bytes], host_writes_va
     if not functions.isdisjoint([*_MOVED_SYMBOL.findall(code), *in_initializers]):
         return True
     own = [name for _, name, _ in variables if not re.fullmatch(_COMPILERS_CONSTANT, name)]
-    used = _used(own, code)
-    if used and not host_writes_variables:  # The runtime lets host code overwrite even a `const` variable.
-        used.difference_update(_CONSTANT_IN_C.findall(os.fsdecode(read_as_c())))
-    return bool(used)
+    return _mentions_any(own, code)
 
 
-def _used(variables: Sequence[str], code: str) -> set[str]:
-    """Return the variables that the code mentions apart from their declarations."""
+def _mentions_any(variables: Sequence[str], code: str) -> bool:
+    """Say whether the code mentions one of the variables apart from its declaration."""
     candidates = [name for name in variables if code.count(name) > 1]
     if not candidates:
-        return set()
+        return False
     counts = collections.Counter(ptx.NAME.findall(_COMMENT_OR_DEBUG_DATA.sub("", code)))
-    return {name for name in candidates if counts[name] > 1}
+    return any(counts[name] > 1 for name in candidates)

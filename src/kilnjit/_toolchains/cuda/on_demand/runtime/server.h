@@ -4,9 +4,11 @@
 // thread.
 #pragma once
 
+#include <fcntl.h>
 #include <signal.h>
 #include <spawn.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -34,6 +36,7 @@ struct Reply {
 // An open socket to a server.
 struct Server {
   int socket;
+  ino_t inode;          // The program may close the socket, and open a file of its own under the same number.
   size_t surroundings;  // What `surroundings()` returned when the server started.
 };
 
@@ -53,6 +56,19 @@ inline size_t surroundings() {
   std::string text = std::to_string(getpid()) + (getcwd(folder, sizeof folder) ? folder : "");
   for (char** variable = environ; variable && *variable; ++variable) text.append(1, '\0').append(*variable);
   return std::hash<std::string>()(text);
+}
+
+inline ino_t inode_of(int socket) {
+  struct stat status;
+  return fstat(socket, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+}
+
+// Return a descriptor that is not one of the standard streams. If the program has closed one, it may still write to it.
+inline int above_standard_streams(int descriptor) {
+  if (descriptor > STDERR_FILENO) return descriptor;
+  const int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+  close(descriptor);
+  return copy;
 }
 
 inline bool send_bytes(int socket, const void* data, size_t size) {
@@ -114,6 +130,7 @@ inline std::vector<std::string> interpreters() {
 inline int start_server(const std::string& python) {
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) return -1;
+  for (int& end : ends) end = above_standard_streams(end);
   const char* const code =
       "import sys\n"
       "sys.path[:] = filter(None, sys.path)\n"  // Do not import from the working folder.
@@ -153,6 +170,7 @@ inline bool take_idle_server(Server& server) {
 inline Server server_for(const std::vector<std::string_view>& request, const std::string& library) {
   const size_t now = surroundings();
   for (Server server; take_idle_server(server);) {
+    if (inode_of(server.socket) != server.inode) continue;
     if (server.surroundings != now) {
       close(server.socket);
     } else if (hand_over(server.socket, request)) {
@@ -162,7 +180,7 @@ inline Server server_for(const std::vector<std::string_view>& request, const std
   std::string tried;
   for (const std::string& python : interpreters()) {
     const int socket = start_server(python);
-    if (socket >= 0 && hand_over(socket, request)) return {socket, now};
+    if (socket >= 0 && hand_over(socket, request)) return {socket, inode_of(socket), now};
     tried += (tried.empty() ? "" : " or ") + python;
   }
   throw std::runtime_error("the kernels of " + library + " are compiled at their first use, by kilnjit. But kilnjit " +

@@ -14,7 +14,7 @@ static __attribute__((noinline, unused)) void __kilnjit_launch(const void* kerne
   size_t shared;
   cudaStream_t stream;
   if (__cudaPopCallConfiguration(&grid, &block, &shared, &stream) != cudaSuccess) return;
-#if CUDART_VERSION >= 13000 && !defined(__NV_LEGACY_LAUNCH)
+#if KILNJIT_CUDA_MAJOR >= 13 && !defined(__NV_LEGACY_LAUNCH)
   cudaKernel_t known = static_cast<cudaKernel_t>(__atomic_load_n(handle, __ATOMIC_ACQUIRE));
   if (!known && __cudaGetKernel(&known, kernel) == cudaSuccess) __atomic_store_n(handle, known, __ATOMIC_RELEASE);
   (void)__cudaLaunchKernel_helper(known, grid, block, arguments, shared, stream);
