@@ -135,8 +135,9 @@ class _CommandParser:
                 raise UnknownCommand(f"kilnjit does not know the flag {word}")
 
     def _read_file(self, path: str, nesting: int) -> None:
-        """Read a file of arguments. Each compiler has its own rules for backslashes and single quotes there."""
-        if re.search(rb"[\\']", Path(path).read_bytes()):
+        """Read a file of arguments. Each compiler has its own rules for backslashes, and nvcc keeps single quotes."""
+        text = Path(path).read_bytes()
+        if b"\\" in text or (self._is_nvcc and b"'" in text):
             raise UnknownCommand(f"{path} has a backslash or a single quote")
         self.read(flags.read_response_file(path, nesting), nesting + 1)
 
