@@ -26,6 +26,8 @@ def test_every_field_of_a_recipe_is_stored():
     lists = "entries roots flags host_flags cpp_flags link_flags run_paths preprocessor files target features".split()
     recipe = full(
         Recipe,
+        modes=("on demand",),
+        attachment=b"device text",
         backend="cuda",
         kind="shared",
         sources=(full(Source, path="_kj0/a.cu", lang="cuda", text=b"\xff text"),),
@@ -36,7 +38,7 @@ def test_every_field_of_a_recipe_is_stored():
         **{name: (name,) for name in lists},
     )
     data = through_text(json_data.of(StoredRecipe.of(recipe)))
-    assert validation.load(StoredRecipe, data).to_recipe() == recipe
+    assert validation.load(StoredRecipe, data).to_recipe() == recipe._replace(attachment=b"")  # A binary holds that.
 
 
 @pytest.mark.parametrize(

@@ -68,4 +68,5 @@ def test_a_capture_is_written_with_every_field_that_it_had():
     written = json_data.of(capture.from_json(data))
     for argument in written["arguments"]:
         assert (argument.pop("fields"), argument.pop("place")) == ([], 0)
+    assert written["recipe"].pop("modes") == []
     assert {name: written[name] for name in data} == data

@@ -33,7 +33,7 @@ class Prebuilt:
 
 
 def prebuild(
-    record: StrPath | Iterable[StrPath] = (),
+    record: StrPath | Iterable[StrPath],
     *,
     package: str | Iterable[str] = (),
     arch: str | Iterable[str] = (),
