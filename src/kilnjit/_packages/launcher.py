@@ -49,7 +49,7 @@ def launch(words: Sequence[str]) -> NoReturn:
         raise
     except (UnknownCommand, ArgumentError, CompileError, ToolchainError, OSError) as problem:
         # After a compile error too, the compiler's own messages and status are what the caller expects.
-        reason = str(problem).partition("\n")[0].rstrip(".")
+        reason = _first_line(problem)
         log.info(f"{name} runs unchanged: {reason}")
         source = next((word for word in arguments if word.endswith(".cu")), "")
         if defers_kernels and source and not re.search(_CMAKE_TEST, os.path.abspath(source)):
@@ -66,10 +66,24 @@ def _run_unchanged(compiler: str, arguments: Sequence[str], current: Settings) -
     status = processes.run_in_foreground([compiler, *arguments], environment.snapshot())
     binary = Path(output).read_bytes() if status == 0 and os.path.isfile(output) else b""
     if read_elf(binary) and interception.may_be_needed(binary, is_lto=False):
-        artifact = obtain(*command_recipe.of_object(os.path.basename(output), binary, compiler, current))
-        scratch.write_whole(os.path.abspath(output), artifact.binary)
-        note_output(output, current)
+        _intercept(output, binary, compiler, current)
     return status
+
+
+def _intercept(output: str, binary: bytes, compiler: str, current: Settings) -> None:
+    name = os.path.basename(output)
+    try:
+        artifact = obtain(*command_recipe.of_object(name, binary, compiler, current))
+    except (CompileError, ToolchainError) as problem:
+        # The object is as good as an ordinary build's. The runtime refuses only a kernel that has no code yet.
+        _note(f"{name} cannot use another source's on-demand kernels, since {_first_line(problem)}", current)
+        return
+    scratch.write_whole(os.path.abspath(output), artifact.binary)
+    note_output(output, current)
+
+
+def _first_line(problem: Exception) -> str:
+    return str(problem).partition("\n")[0].rstrip(".")
 
 
 def note_output(path: str, current: Settings) -> None:
