@@ -205,7 +205,8 @@ def test_a_pruned_object_links_with_functions_that_another_object_defines(projec
         command = ["g++", "-std=c++20", abi, *(f"-I{folder}" for folder in folders), "-c", name]
         log = kilnjit("cc", *command, env={"KILNJIT_LOG": "info"}).stderr
         assert not re.search("full build|runs unchanged|keeping all bodies", log)
-    (libraries,) = cpp_extension.library_paths()
+    (folder,) = cpp_extension.library_paths()
+    libraries = os.path.dirname(os.path.realpath(f"{folder}/libtorch_cpu.so"))  # conda keeps its dependencies there.
     assert output_of("first.o", "second.o", f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-ltorch_cpu", "-lc10") == "7"
 
 

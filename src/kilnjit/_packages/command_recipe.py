@@ -12,7 +12,7 @@ from kilnjit._model.flags import Word
 from kilnjit._model.options import Options
 from kilnjit._model.recipe import FROM_OBJECT, ON_DEMAND, REAL_PATHS, TEXT_FOLDER, VERBATIM, Framework, Recipe, Source
 from kilnjit._model.sources import Origin
-from kilnjit._model.torch_install import PYTHON_LINK, TORCH_LINK
+from kilnjit._model.torch_install import CONDA_LINK, PYTHON_LINK, TORCH_LINK
 from kilnjit._packages.command import CompileCommand, UnknownCommand, is_nvcc
 from kilnjit._system.hashing import digest
 from kilnjit._system.settings import Settings
@@ -97,12 +97,17 @@ def _torch_in(words: Sequence[Word]) -> Framework | None:
     if not (headers and python):
         return None
     torch = os.path.dirname(headers)
-    own_folders = (f"{TORCH_LINK}/include", f"{TORCH_LINK}/include/torch/csrc/api/include", PYTHON_LINK)
+    links = {TORCH_LINK: torch, PYTHON_LINK: python}
+    own_folders = [f"{TORCH_LINK}/include", f"{TORCH_LINK}/include/torch/csrc/api/include", PYTHON_LINK]
+    # conda's build of torch keeps pybind11, and some of its own headers, beside Python's folder.
+    environment = os.path.dirname(python)
+    if not _has(headers, "pybind11") and _has(environment, "pybind11"):
+        links[CONDA_LINK] = environment
+        own_folders += [CONDA_LINK, f"{CONDA_LINK}/torch/csrc/api/include"]
     preprocessor = [word for folder in own_folders for word in ("-isystem", folder)]
     preprocessor += [word.text for word in words if re.match(_TORCH_MACRO, word.text)]
     libraries = [f"{TORCH_LINK}/lib/lib{name}.so" for name in _TORCH_LIBRARIES if _has(torch, f"lib/lib{name}.so")]
-    links = ((TORCH_LINK, torch), (PYTHON_LINK, python))
-    return Framework("the torch of a command", links, tuple(preprocessor), tuple(libraries))
+    return Framework("the torch of a command", tuple(links.items()), tuple(preprocessor), tuple(libraries))
 
 
 def _through_link(word: Word, framework: Framework) -> Word:
