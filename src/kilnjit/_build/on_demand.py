@@ -24,7 +24,8 @@ def target_for(text: DeviceText, devices: Sequence[str]) -> tuple[str, ...]:
     if not target:
         summary = text.summary
         backend = _toolchains.get(summary.backend)
-        built, wanted = (", ".join(map(backend.spell_target, names)) for names in (summary.targets, devices))
+        built = ", ".join(map(backend.spell_target, summary.targets))
+        wanted = ", ".join(map(backend.spell_target, devices))
         raise LoadError(f"{summary.name} was built for {built}, and cannot run on {wanted}. Build it for that target.")
     return tuple(sorted(target))
 
@@ -36,7 +37,8 @@ def module_with(symbol: str, text: DeviceText, devices: Sequence[str], settings:
         return joined
     alone = text.recipe(symbol, target)
     whole = text.recipe("", target)
-    artifact = find(alone, settings) or find(whole, settings) or _in_remote(whole, settings) or obtain(alone, settings)
+    prebuilt = find(alone, settings) or find(whole, settings) or _in_remote(whole, settings)
+    artifact = prebuilt or obtain(alone, settings)
     if needs_whole_source(artifact):
         artifact = obtain(whole, settings)
     if module := _module_in(artifact, symbol):

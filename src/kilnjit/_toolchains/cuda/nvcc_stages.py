@@ -78,6 +78,12 @@ def value_of(command: Command, flag: str) -> str:
     raise FullBuildNeeded(f"this nvcc runs {os.path.basename(command[0])} without the flag {flag}")
 
 
+def without_workspace(command: Command) -> Command:
+    """Make the source's path relative. The workspace's path differs in each build, and would defeat the cache."""
+    path = value_of(command, "--orig_src_path_name")
+    return [os.path.basename(path) if word == path else word for word in command]
+
+
 def only_flags(stage: Command, source: str) -> Command:
     """Return a host compiler stage's flags, without -E, -c, -x, -o and the source file."""
     flags = preprocessor_flags.without(stage, ("-x", "-o"))

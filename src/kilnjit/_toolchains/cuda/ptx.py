@@ -12,6 +12,7 @@ from kilnjit._system import graphs
 NAME = re.compile(r"[%A-Za-z_$][\w$]*")
 # Captures a variable's state space (global or const), name and initialiser.
 VARIABLE = re.compile(r"^(?:\.\w+ )*\.(global|const) (?:\.\S+ |\d+ )*([\w$]+)([^;]*);", re.M)
+INDIRECT_CALL = re.compile(r"\.call(prototype|targets)\b")
 
 _FUNCTION = re.compile(r"^(?:\.\w+ +)*\.(entry|func)\s+(?:\.attribute\S+\s+)?(?:\([^)]*\)\s*)?([\w$]+)", re.M)
 _COMMENT_OR_LOCATION = re.compile(r"//.*|\t\.(loc|file)\s.*")
@@ -29,6 +30,10 @@ class Instruction(NamedTuple):
     opcode: str
     first: list[str]  # The names in the first operand, which is the result or the destination address.
     others: list[str]
+
+
+def function_names(ptx: str) -> set[str]:
+    return {name for _, name in _FUNCTION.findall(ptx)}
 
 
 def functions(ptx: str) -> dict[str, PtxFunction]:

@@ -7,7 +7,6 @@ code are compiled in parallel and cached separately.
 from __future__ import annotations
 
 import functools
-import os
 import re
 from collections.abc import Callable, Sequence
 
@@ -156,7 +155,7 @@ class CudaSource:
 
     def _run_cudafe(self) -> None:
         command = [word for word in self._cudafe if word != "--gen_module_id_file"]
-        command = self._without_workspace([command[0], _NO_WARNINGS_OF_UNUSED, *command[1:]])
+        command = nvcc_stages.without_workspace([command[0], _NO_WARNINGS_OF_UNUSED, *command[1:]])
         inputs = [self._id_file, self._host_unit.output]
         self._workspace.run_cached("host-source", command, inputs, [self._host_source], self._stages.variables)
 
@@ -176,17 +175,12 @@ class CudaSource:
     def _run_cicc(self, command: Command, source: str) -> None:
         inputs = [self._id_file, source]
         outputs = [value_of(command, "-o"), value_of(command, "--stub_file_name")]
-        command = self._without_workspace(command)
+        command = nvcc_stages.without_workspace(command)
         self._workspace.run_cached("device-code", command, inputs, outputs, self._stages.variables)
 
     def _run_ptxas(self, command: Command) -> None:
         inputs = [word for word in command if word.endswith(".ptx")]
         self._workspace.run_cached("machine-code", command, inputs, [value_of(command, "-o")], self._stages.variables)
-
-    def _without_workspace(self, command: Command) -> Command:
-        """Make the source's path relative. The workspace's path differs in each build, and would defeat the cache."""
-        path = value_of(command, "--orig_src_path_name")
-        return [os.path.basename(path) if word == path else word for word in command]
 
     def _split_fatbin(self) -> None:
         """Move the embedded device code to fatbin.cpp, so that the host code only declares the data array."""

@@ -16,7 +16,6 @@ _FEW_VARIABLES = 64  # Up to this many variables, a text search for each is quic
 _ONLY_READS = re.compile(r"(ld|ldu|prefetchu?|setp|isspacep)\b|cp\.async\S*\.shared\S*\.global")
 _STORES_PRIVATELY = re.compile(r"st\.(param|local)")
 _DECLARED_FUNCTION = re.compile(r"\.extern \.func\s+(?:\([^)]*\)\s*)?([\w$]+)")
-_INDIRECT_CALL = re.compile(r"\.call(prototype|targets)\b")
 # The driver supplies these functions, so they cannot refer to the user's variables by name.
 _SYSTEM_CALL = re.compile(r"vprintf|malloc|free|__assertfail|(__)?cuda\w+")
 
@@ -57,7 +56,7 @@ def of(code: bytes, source: Source) -> tuple[VariableUse, ...] | None:
     uses = []
     for kernel in sorted(module.kernels):
         reached = graphs.reachable([kernel], module.mentions)
-        has_indirect_call = any(_INDIRECT_CALL.search(module.bodies.get(name, "")) for name in reached)
+        has_indirect_call = any(ptx.INDIRECT_CALL.search(module.bodies.get(name, "")) for name in reached)
         found: dict[str, int] = {}
         for name in reached:
             for variable, access in accesses.get(name, {}).items():

@@ -43,8 +43,7 @@ def from_nvcc(stages: Stages) -> DeviceStages:
     """Return nvcc's device stages without the names of their files. The caller fills in the other fields."""
     cicc = {}
     for command in stages.cicc:
-        path = value_of(command, "--orig_src_path_name")  # It is in a workspace, and differs in each build.
-        words = [os.path.basename(path) if word == path else word for word in command[1:]]
+        _, *words = nvcc_stages.without_workspace(command)
         cicc[value_of(command, "-o")] = _without_files(words, tuple(_OUTPUTS_OF_CICC), ".ii")
     images: dict[str, Image] = {}
     common = []
@@ -76,12 +75,12 @@ def _without_files(words: Sequence[str], output_flags: tuple[str, ...], input_su
 
 
 def without_warnings(cicc: Command) -> Command:
-    """Silence cicc, which would report whatever only a left-out body uses as unused. It refuses a second -w."""
+    """Add -w, since leaving out bodies would cause warnings of unused names. cicc refuses a second -w."""
     return cicc if "-w" in cicc else [*cicc, "-w"]
 
 
 def part_count(stages: DeviceStages, workspace: Workspace) -> int:
-    """Return into how many parts to split the work of compiling all the kernels."""
+    """Return the number of parts in which to compile all the kernels."""
     with_keys = sum(key is not None for key in stages.kernels.values())
     return max(1, min(workspace.slots.count, with_keys // _MIN_KERNELS_PER_PART))
 
@@ -112,13 +111,18 @@ class DeviceCompiler:
             parts = self._parts(texts, count) if count > 1 else []
         except CannotSplit:
             parts = []
-        (first, variables), *others = parts or [self._module(texts, None, "all")]
-        return [first._replace(symbols=[*first.symbols, *variables]), *(module for module, _ in others)]
+        if not parts:
+            parts = [self._module(texts, None, "all")]
+        modules = [module for module, _ in parts]
+        _, variables = parts[0]  # Every part has a copy of the variables. The host uses the first part's.
+        modules[0].symbols.extend(variables)
+        return modules
 
     def _parts(self, texts: Mapping[str, bytes], count: int) -> list[tuple[DeviceModule, list[str]]]:
         jobs = [functools.partial(self._module, texts, Gate(count, index), f"part{index}") for index in range(count)]
         parts = parallel.side_by_side(*jobs)
-        if not {symbol for module, _ in parts for symbol in module.symbols}.issuperset(self._stages.kernels):
+        compiled = {symbol for module, _ in parts for symbol in module.symbols}
+        if not compiled.issuperset(self._stages.kernels):
             raise CannotSplit
         return parts
 

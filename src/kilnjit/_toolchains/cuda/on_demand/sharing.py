@@ -15,9 +15,6 @@ from kilnjit._toolchains.cuda import ptx
 _COMPILERS_CONSTANT = r"\$str(\$\d+)?|__unnamed_\d+|__cudart_\w+|__const_\$\d+"
 _INLINE_ASSEMBLY = re.compile(r"// begin inline asm(.*?)// end inline asm", re.S)
 _VARIABLE_IN_ASSEMBLY = re.compile(r"[\s;{}]\.(global|const)\s")  # An instruction has no space there: `ld.global`.
-_DEFINED_FUNCTION = re.compile(r"^(?:\.\w+ +)*\.func\s+(?:\([^)]*\)\s*)?([\w$]+)", re.M)
-_KERNEL = re.compile(r"\.entry\s+([\w$]+)")
-_INDIRECT_CALL = re.compile(r"\.call(prototype|targets)\b")
 # Captures the symbol that a `mov` reads. No other instruction takes the address of code.
 _MOVED_SYMBOL = re.compile(r"\bmov\.\w+\s+%?\w+,\s*([A-Za-z_$][\w$]*)")
 _COMMENT_OR_DEBUG_DATA = re.compile(r"//.*|^\.b\d+ .*|^\s*\.file\s.*", re.M)
@@ -28,9 +25,11 @@ def needs_whole_source(code: str) -> bool:
 
     A `const` variable counts too: the runtime lets host code overwrite it, and kernels may compare its address.
     """
-    if _INDIRECT_CALL.search(code) or any(map(_VARIABLE_IN_ASSEMBLY.search, _INLINE_ASSEMBLY.findall(code))):
+    if ptx.INDIRECT_CALL.search(code):
         return True
-    functions = {*_DEFINED_FUNCTION.findall(code), *_KERNEL.findall(code)}
+    if any(_VARIABLE_IN_ASSEMBLY.search(assembly) for assembly in _INLINE_ASSEMBLY.findall(code)):
+        return True
+    functions = ptx.function_names(code)
     variables = ptx.VARIABLE.findall(code)
     in_initializers = {name for _, _, initializer in variables for name in ptx.NAME.findall(initializer)}
     if not functions.isdisjoint([*_MOVED_SYMBOL.findall(code), *in_initializers]):
