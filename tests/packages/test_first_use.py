@@ -229,3 +229,9 @@ kept.close()
 """
     logged.python(program, build("small.cu").path, tmp_path / "file")
     assert (tmp_path / "file").read_text() == "mine"
+
+
+def test_dynamic_shared_memory_keeps_the_alignment_that_another_kernel_asks_for(build, logged):
+    (use,) = logged.run(build("aligned.cu"), "mixed").launches
+    (ordinary,) = logged.run(build("aligned.cu", kernels=None), "mixed").launches
+    assert use.code == ordinary.code

@@ -152,7 +152,7 @@ class DeviceCompiler:
                 nvcc_stages.check_calls_in(code)  # Otherwise ptxas checks them.
             kernels = frozenset(symbol for symbol, key in gates.keys_in(code).items() if key is None)
             if gate:
-                if sharing.needs_whole_source(code):
+                if sharing.needs_whole_source(code) or sharing.may_lose_alignment(code, text):
                     raise CannotSplit
                 workspace.write(f"{stem}.ptx", os.fsencode(gates.without_left_out_kernels(code)))
             for image in self._images:

@@ -18,6 +18,20 @@ _VARIABLE_IN_ASSEMBLY = re.compile(r"[\s;{}]\.(global|const)\s")  # An instructi
 # Captures the symbol that a `mov` reads. No other instruction takes the address of code.
 _MOVED_SYMBOL = re.compile(r"\bmov\.\w+\s+%?\w+,\s*([A-Za-z_$][\w$]*)")
 _COMMENT_OR_DEBUG_DATA = re.compile(r"//.*|^\.b\d+ .*|^\s*\.file\s.*", re.M)
+_STATIC_SHARED = re.compile(r"^\s*\.shared\s", re.M)
+_DYNAMIC_SHARED = re.compile(r"^\.extern \.shared\s", re.M)
+_SHARED_ATTRIBUTE = b"__attribute__((shared))"
+
+
+def may_lose_alignment(code: str, source: bytes) -> bool:
+    """Say whether the PTX `code` could get less aligned dynamic shared memory than it gets with the whole `source`.
+
+    Dynamic shared memory follows the static. ptxas aligns it for the strictest declaration in the whole module.
+    """
+    if not (_STATIC_SHARED.search(code) and _DYNAMIC_SHARED.search(code)):
+        return False
+    declarations = [text for text in source.split(b";") if _SHARED_ATTRIBUTE in text]
+    return any(b"extern" in text and b"align" in text for text in declarations)
 
 
 def needs_whole_source(code: str) -> bool:
