@@ -231,7 +231,16 @@ kept.close()
     assert (tmp_path / "file").read_text() == "mine"
 
 
-def test_dynamic_shared_memory_keeps_the_alignment_that_another_kernel_asks_for(build, logged):
+@pytest.mark.parametrize("case", ["BY_ATTRIBUTE", "BY_TYPE", "BY_TEMPLATE"])
+def test_dynamic_shared_memory_keeps_the_alignment_that_another_kernel_asks_for(build, logged, case):
+    flags = (*SM_90, f"-D{case}")
+    (use,) = logged.run(build("aligned.cu", flags=flags), "mixed").launches
+    (ordinary,) = logged.run(build("aligned.cu", flags=flags, kernels=None), "mixed").launches
+    assert use.code == ordinary.code
+
+
+def test_dynamic_shared_memory_of_plain_numbers_does_not_need_the_whole_source(build, logged):
     (use,) = logged.run(build("aligned.cu"), "mixed").launches
     (ordinary,) = logged.run(build("aligned.cu", kernels=None), "mixed").launches
     assert use.code == ordinary.code
+    assert list(use.kernels) == [use.symbol]

@@ -1,13 +1,29 @@
 #include "harness.h"
 
-__global__ void strict(int* out) {
-  extern __shared__ __align__(1024) char aligned_memory[];
-  aligned_memory[out[0]] = 1;
+struct __align__(1024) Tile {
+  char bytes[1024];
+};
+
+template <class T>
+__global__ void other(int* out) {
+#if defined(BY_ATTRIBUTE)
+  extern __shared__ __align__(1024) char memory[];
+#elif defined(BY_TYPE)
+  extern __shared__ Tile memory[];
+#elif defined(BY_TEMPLATE)
+  extern __shared__ T memory[];
+#else
+  extern __shared__ __align__(16) unsigned char memory[];
+#endif
+  char* bytes = reinterpret_cast<char*>(memory);
+  bytes[out[0]] = 1;
   __syncthreads();
-  PUT(out, aligned_memory[0]);
+  PUT(out, bytes[0]);
 }
 
-// In the ordinary build, `dynamic_memory` has the alignment that `strict` asks for.
+template __global__ void other<Tile>(int*);
+
+// In the ordinary build, `dynamic_memory` has the alignment that `other` asks for.
 __global__ void mixed(int* out) {
   __shared__ volatile char static_memory[3];
   extern __shared__ char dynamic_memory[];

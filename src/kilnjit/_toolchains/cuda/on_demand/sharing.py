@@ -21,17 +21,28 @@ _COMMENT_OR_DEBUG_DATA = re.compile(r"//.*|^\.b\d+ .*|^\s*\.file\s.*", re.M)
 _STATIC_SHARED = re.compile(r"^\s*\.shared\s", re.M)
 _DYNAMIC_SHARED = re.compile(r"^\.extern \.shared\s", re.M)
 _SHARED_ATTRIBUTE = b"__attribute__((shared))"
+_STATEMENT_END = re.compile(rb"[;{}]")
+_LINE_MARKER = re.compile(rb"^#.*", re.M)
+# Dynamic shared memory is always aligned to 16 bytes. An array that is declared with only these words needs no more.
+_PLAIN_WORD = (
+    rb"extern|const|volatile|signed|unsigned|char|short|int|long|float|double|u?int(8|16|32|64)_t"
+    rb"|__attribute__\(\((shared|aligned\((1|2|4|8|16)\))\)\)"
+)
+_PLAIN_ARRAY = re.compile(rb"\s*((%s)\s+)+\w+\s*\[\s*\]\s*" % _PLAIN_WORD)
 
 
 def may_lose_alignment(code: str, source: bytes) -> bool:
     """Say whether the PTX `code` could get less aligned dynamic shared memory than it gets with the whole `source`.
 
     Dynamic shared memory follows the static. ptxas aligns it for the strictest declaration in the whole module.
+    The other kernels are not compiled here, so assume the worst of any type that is not a built-in number.
     """
     if not (_STATIC_SHARED.search(code) and _DYNAMIC_SHARED.search(code)):
         return False
-    declarations = [text for text in source.split(b";") if _SHARED_ATTRIBUTE in text]
-    return any(b"extern" in text and b"align" in text for text in declarations)
+    statements = _STATEMENT_END.split(_LINE_MARKER.sub(b"", source))
+    shared = [text for text in statements if _SHARED_ATTRIBUTE in text]
+    dynamic = [text for text in shared if re.search(rb"\bextern\b|\[\s*\]", text)]
+    return not all(_PLAIN_ARRAY.fullmatch(text) for text in dynamic)
 
 
 def needs_whole_source(code: str) -> bool:
