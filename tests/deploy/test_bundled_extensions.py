@@ -59,10 +59,9 @@ def test_a_gpu_runs_the_newest_machine_code_or_else_the_newest_ptx(listed, gpu, 
     assert targets.code_run_on(targets.parse(listed, "the test"), gpu) == code
 
 
-@pytest.mark.slow
-def test_an_extension_serves_if_it_has_the_listed_code_for_each_visible_gpu(deploy, stand_in, monkeypatch):
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0+PTX;9.0")
-    deploy(lambda: load("", KERNEL))
+@pytest.fixture
+def check(stand_in):
+    """Checks whether the bundle serves these GPUs, under each value of TORCH_CUDA_ARCH_LIST."""
     program = f"""
         from kilnjit.torch import load_inline
         for listed in sys.argv[1:]:
@@ -78,10 +77,27 @@ def test_an_extension_serves_if_it_has_the_listed_code_for_each_visible_gpu(depl
         said = run(program, *outcomes, env={"LD_LIBRARY_PATH": stand_in.folder, "STAND_IN_DEVICES": gpus})
         assert dict(zip(outcomes, said.split(), strict=True)) == outcomes
 
+    return check
+
+
+@pytest.mark.slow
+def test_an_extension_serves_if_it_has_the_listed_code_for_each_visible_gpu(deploy, check, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0+PTX;9.0")
+    deploy(lambda: load("", KERNEL))
     check("90", {"7.5;9.0+PTX": "served", "7.5;8.0+PTX": "missed", "8.0;sm_90": "missed", "7.5;8.0": "missed"})
     check("90,86", {"7.5;8.0;9.0": "served", "8.0;8.6;9.0": "missed"})
     check("120", {"7.5;8.0+PTX": "served", "8.0;9.0+PTX": "missed"})
     check("", {"8.0+PTX;9.0": "served", "7.5;9.0": "missed"})
+
+
+@pytest.mark.slow
+def test_code_for_one_gpu_does_not_serve_a_later_gpu_of_its_family(deploy, check, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "10.0a")
+    deploy(lambda: load("", KERNEL))
+    check("100", {"10.0": "served"})
+    check("103", {"10.0": "missed"})
+    check("100,103", {"10.0": "missed"})
+    check("", {"10.0": "served"})
 
 
 def test_a_stable_extension_serves_a_later_torch_with_another_standard(deploy, pretend):

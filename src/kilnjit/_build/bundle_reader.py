@@ -250,7 +250,8 @@ def _with_usable_target(entries: Sequence[BundleEntry], recipe: Recipe, settings
     incomplete = []
     for entry in entries:
         if all(backend.covers_target(entry.target, target) for target in recipe.target):
-            yield entry
+            if not _leaves_a_device_without_code(entry, recipe):
+                yield entry
         elif not settings.names_target and recipe.entries is not None and len(recipe.target) == 1:
             distance = backend.distance_to_device(entry.target, recipe.target[0])
             if distance is not None:
@@ -265,6 +266,19 @@ def _with_usable_target(entries: Sequence[BundleEntry], recipe: Recipe, settings
 def _is_loaded_extension(recipe: Recipe) -> bool:
     """Say whether the binary is a torch extension for this process, and so need only suit its torch and its devices."""
     return recipe.is_extension and recipe.kind == "shared"
+
+
+def _leaves_a_device_without_code(entry: BundleEntry, recipe: Recipe) -> bool:
+    """Say whether the entry has no code for a device here that a build for the recipe's targets would serve.
+
+    A target that covers another may run on fewer devices. An extension still loads there, but launches nothing.
+    """
+    if not _is_loaded_extension(recipe) or set(recipe.target).issubset(entry.target):
+        return False
+    backend = _toolchains.get(recipe.backend)
+    devices = _devices.for_recipe(recipe).visible_targets()
+    wanted = [device for device in devices if backend.code_for_device(recipe.target, device)]
+    return not all(backend.code_for_device(entry.target, device) for device in wanted)
 
 
 def _has_code_for_visible_devices(entry: BundleEntry, recipe: Recipe) -> bool:
