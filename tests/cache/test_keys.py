@@ -154,6 +154,14 @@ def test_the_variables_that_compilers_read_count(project, cache, monkeypatch, co
         assert build(project, compiler) == (2 + value, False)
 
 
+@pytest.mark.parametrize("compiler", ["nvcc", "auto"])
+def test_the_variables_of_nvccs_stages_count(project, cache, monkeypatch, compiler):
+    write(project, {"k.cu": "__global__ void k(int* out) { *out = 1; }"})
+    plain = kj.build(project / "k.cu", kind="cubin", arch=90, compiler=compiler).path.read_bytes()
+    monkeypatch.setenv("PTXAS_FLAGS", "-O0")
+    assert kj.build(project / "k.cu", kind="cubin", arch=90, compiler=compiler).path.read_bytes() != plain
+
+
 def test_options_that_do_not_change_the_binary_do_not_change_the_key(project, cache, monkeypatch):
     write(project, {"a.cpp": k("A + B") + USE})
     assert build(project, defines={"A": 1, "B": 2}) == (3, False)

@@ -56,7 +56,8 @@ def pretend(monkeypatch):
     ],
 )
 def test_a_gpu_runs_the_newest_machine_code_or_else_the_newest_ptx(listed, gpu, code):
-    assert targets.code_run_on(targets.parse(listed, "the test"), gpu) == code
+    images = targets.images_of(targets.parse(listed, "the test"))
+    assert targets.code_run_on(images, gpu) == code
 
 
 @pytest.fixture
@@ -98,6 +99,14 @@ def test_code_for_one_gpu_does_not_serve_a_later_gpu_of_its_family(deploy, check
     check("103", {"10.0": "missed"})
     check("100,103", {"10.0": "missed"})
     check("", {"10.0": "served"})
+
+
+@pytest.mark.slow
+def test_older_ptx_does_not_stand_in_for_the_listed_machine_code(deploy, check, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0+PTX;10.0a")
+    deploy(lambda: load("", KERNEL))
+    check("90,100", {"9.0+PTX;10.0": "served"})
+    check("103", {"9.0+PTX;10.0": "missed"})
 
 
 def test_a_stable_extension_serves_a_later_torch_with_another_standard(deploy, pretend):

@@ -122,6 +122,13 @@ def test_ptx_serves_a_later_device(build, runtime):
     assert all((use.target, list(use.kernels)) == ("compute_80", [use.symbol]) for use in run.uses)
 
 
+@pytest.mark.parametrize(("device", "target"), [("86", "sm_80"), ("89", "sm_80"), ("90", "compute_86")])
+def test_older_machine_code_comes_before_newer_ptx(build, logged, device, target):
+    flags = ("-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_86,code=compute_86")
+    (use,) = logged.run(build("small.cu", flags=flags), "one", devices=device).launches
+    assert use.target == target
+
+
 def test_without_a_device_the_runtime_gives_its_own_error(build, logged, cache):
     run = logged.run(build("small.cu"), "one", devices="", may_fail=True)
     assert run.errors == "one: cudaGetLastError() gave 100\n"  # cudaErrorNoDevice
@@ -231,7 +238,7 @@ kept.close()
     assert (tmp_path / "file").read_text() == "mine"
 
 
-@pytest.mark.parametrize("case", ["BY_ATTRIBUTE", "BY_TYPE", "BY_TEMPLATE"])
+@pytest.mark.parametrize("case", ["BY_ATTRIBUTE", "BY_TYPE", "BY_TEMPLATE", "STATIC_IN_ASSEMBLY"])
 def test_dynamic_shared_memory_keeps_the_alignment_that_another_kernel_asks_for(build, logged, case):
     flags = (*SM_90, f"-D{case}")
     (use,) = logged.run(build("aligned.cu", flags=flags), "mixed").launches

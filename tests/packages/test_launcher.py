@@ -227,6 +227,33 @@ def test_an_options_file_with_quotes_means_what_it_means_to_nvcc(project):
     assert "runs unchanged: flags.rsp has a backslash or a single quote" in log
 
 
+def test_flags_that_nvcc_takes_from_a_variable_apply(project):
+    write(project, {"k.cu": "#include <value.h>", "1/value.h": "// Fine.", "2/value.h": "#error the second"})
+    command = ["cc", toolkit().nvcc, "-c", "k.cu"]
+    kilnjit(*command, env={"INCLUDES": "-I1"})
+    assert "the second" in kilnjit(*command, env={"INCLUDES": "-I2"}, status=1).stderr
+
+
+@pytest.mark.parametrize("search_path", [":other", "absent::other"])
+def test_an_empty_entry_of_a_search_path_means_the_working_folder(project, search_path):
+    main = '#include <stdio.h>\n#include <value.h>\nint main() { printf("%d", VALUE); }'
+    write(project, {"src/k.cpp": main, "value.h": "#define VALUE 1", "other/value.h": "#define VALUE 2"})
+    cc("g++", "-c", "src/k.cpp", env={"CPATH": search_path})
+    assert output_of("k.o") == "1"
+
+
+def test_the_assembler_looks_in_the_working_folder_first(project):
+    main = r"""
+        #include <stdio.h>
+        asm(".data\n text: .incbin \"text.bin\"\n .byte 0\n .text");
+        extern "C" char text[];
+        int main() { printf("%s", text); }
+    """
+    write(project, {"src/k.cpp": main, "text.bin": "working", "other/text.bin": "included"})
+    kilnjit("cc", "g++", "-Iother", "-c", "src/k.cpp")
+    assert output_of("k.o").strip() == "working"
+
+
 def test_a_compile_succeeds_without_standard_error(project):
     kilnjit("cc", "g++", *COMPILE, preexec_fn=lambda: os.close(2))
     assert output_of("main.o") == "321 my src/main.cpp"

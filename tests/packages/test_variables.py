@@ -12,6 +12,14 @@ SHARING = [
     "function_pointer",
     "virtual_call",
 ]
+HIDDEN = [
+    "compared_address",
+    "compared_string",
+    "variable_in_assembly",
+    "variable_in_dense_assembly",
+    "overwritten_elsewhere",
+    "used_only_in_host_pass",
+]
 
 
 @pytest.mark.parametrize("case", [SHARING[0], *(pytest.param(case, marks=pytest.mark.slow) for case in SHARING[1:])])
@@ -22,13 +30,20 @@ def test_whatever_shares_state_comes_from_one_module(build, runtime, cache, case
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case", ["compared_address", "variable_in_assembly", "overwritten_elsewhere", "used_only_in_host_pass"]
-)
+@pytest.mark.parametrize("case", HIDDEN)
 def test_hidden_state_comes_from_one_module(build, runtime, cache, case):
     run = runtime.run(build("hidden_state.cu", "overwrite.cpp"), case)
     assert run.compiled[-1] == "all the kernels of hidden_state.cu for sm_90"
     assert not runtime.stand_in or len({use.module for use in run.uses}) == 1
+
+
+@pytest.mark.slow
+def test_kernels_that_share_a_compile_time_counter_get_the_ordinary_builds_numbers(build, logged):
+    flags = (*SM_90, "-std=c++20")
+    first, second = logged.run(build("counter.cu", flags=flags), "counter").launches
+    ordinary = logged.run(build("counter.cu", flags=flags, kernels=None), "counter").launches
+    assert first.code != second.code
+    assert [first.code, second.code] == [use.code for use in ordinary]
 
 
 @pytest.mark.slow

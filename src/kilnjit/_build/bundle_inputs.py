@@ -72,7 +72,7 @@ def flags_in_variables(settings: Settings) -> dict[str, list[str]]:
     flags = {name: flags_of(settings.words(name)) for name in _COMPILER_VARIABLES if settings.get(name)}
     if settings.get("CCC_OVERRIDE_OPTIONS"):
         flags["CCC_OVERRIDE_OPTIONS"] = settings.words("CCC_OVERRIDE_OPTIONS")
-    return flags
+    return flags | {name: flags_of(settings.words(name)) for name in settings.nvcc_stage_variables}
 
 
 def shipped(headers: Mapping[str, str], links: Mapping[str, str]) -> dict[str, str]:

@@ -250,7 +250,7 @@ def _with_usable_target(entries: Sequence[BundleEntry], recipe: Recipe, settings
     incomplete = []
     for entry in entries:
         if all(backend.covers_target(entry.target, target) for target in recipe.target):
-            if not _leaves_a_device_without_code(entry, recipe):
+            if not _gives_a_device_other_code(entry, recipe):
                 yield entry
         elif not settings.names_target and recipe.entries is not None and len(recipe.target) == 1:
             distance = backend.distance_to_device(entry.target, recipe.target[0])
@@ -268,17 +268,17 @@ def _is_loaded_extension(recipe: Recipe) -> bool:
     return recipe.is_extension and recipe.kind == "shared"
 
 
-def _leaves_a_device_without_code(entry: BundleEntry, recipe: Recipe) -> bool:
-    """Say whether the entry has no code for a device here that a build for the recipe's targets would serve.
+def _gives_a_device_other_code(entry: BundleEntry, recipe: Recipe) -> bool:
+    """Say whether a device here is served by a target that the entry only covers, and would get other code, or none.
 
-    A target that covers another may run on fewer devices. An extension still loads there, but launches nothing.
+    A target that covers another may run on fewer devices. An extension would still load on the rest.
     """
-    if not _is_loaded_extension(recipe) or set(recipe.target).issubset(entry.target):
+    covered = set(recipe.target) - set(entry.target)
+    if not (covered and _is_loaded_extension(recipe)):
         return False
-    backend = _toolchains.get(recipe.backend)
     devices = _devices.for_recipe(recipe).visible_targets()
-    wanted = [device for device in devices if backend.code_for_device(recipe.target, device)]
-    return not all(backend.code_for_device(entry.target, device) for device in wanted)
+    affected = [device for device in devices if covered.intersection(_code_for(device, recipe.target, recipe))]
+    return not all(_has_same_code(entry, recipe, device) for device in affected)
 
 
 def _has_code_for_visible_devices(entry: BundleEntry, recipe: Recipe) -> bool:
@@ -287,16 +287,21 @@ def _has_code_for_visible_devices(entry: BundleEntry, recipe: Recipe) -> bool:
     # Listing the devices starts their driver, which is slow. So first rule out an entry with no listed architecture.
     if all(backend.distance_to_device(entry.target, target) != 0 for target in recipe.target):
         return False
-    serves_a_device = False
-    for device in _devices.for_recipe(recipe).visible_targets():
-        wanted = backend.code_for_device(recipe.target, device)
-        bundled = backend.code_for_device(entry.target, device)
-        is_same = len(bundled) == len(wanted) and all(backend.covers_target(bundled, target) for target in wanted)
-        if not is_same:
-            return False
-        if wanted:
-            serves_a_device = True
-    return serves_a_device
+    devices = _devices.for_recipe(recipe).visible_targets()
+    serves_a_device = any(_code_for(device, recipe.target, recipe) for device in devices)
+    return serves_a_device and all(_has_same_code(entry, recipe, device) for device in devices)
+
+
+def _has_same_code(entry: BundleEntry, recipe: Recipe, device: str) -> bool:
+    backend = _toolchains.get(recipe.backend)
+    wanted = _code_for(device, recipe.target, recipe)
+    bundled = _code_for(device, entry.target, recipe)
+    return len(bundled) == len(wanted) and all(backend.covers_target(bundled, image) for image in wanted)
+
+
+def _code_for(device: str, built_for: Sequence[str], recipe: Recipe) -> list[str]:
+    backend = _toolchains.get(recipe.backend)
+    return backend.code_for_device(backend.images_of(built_for), device)
 
 
 def open_all(paths: Sequence[str]) -> Iterator[Bundle]:

@@ -57,7 +57,8 @@ def of_object(name: str, binary: bytes, compiler: str, settings: Settings) -> tu
 
 
 def _settings_for(host_compiler: str, settings: Settings) -> Settings:
-    return settings._replace(env={**settings.without(*_IGNORED_VARIABLES).env, "NVCC_CCBIN": host_compiler})
+    kept = settings.without(*_IGNORED_VARIABLES).with_search_paths_as_gcc_reads_them()
+    return kept._replace(env={**kept.env, "NVCC_CCBIN": host_compiler})
 
 
 def _spelling_flags(command: CompileCommand, recipe: Recipe) -> list[str]:

@@ -33,6 +33,7 @@ OUTPUT_NOTE = "wrote "
 _CMAKE_TEST = r"/CMake(Scratch|Tmp)/|/CMakeCUDA\w+\.cu"
 # With one of these variables, the compiler writes a depfile that its command does not mention.
 _DEPFILE_VARIABLES = ("DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES")
+_ASSEMBLERS_INCLUDE = rb"\.(incbin|include)\b"
 
 
 def launch(words: Sequence[str]) -> NoReturn:
@@ -96,6 +97,8 @@ def _compile(compiler: str, arguments: Sequence[str], current: Settings) -> None
     if any(map(current.get, _DEPFILE_VARIABLES)):
         raise UnknownCommand("a variable asks for a depfile")
     if commands.is_nvcc(compiler):
+        if variables := current.nvcc_stage_variables:  # They may hold relative paths, or ask for other outputs.
+            raise UnknownCommand(f"nvcc takes flags from {' and '.join(variables)}")
         arguments = [*current.words("NVCC_PREPEND_FLAGS"), *arguments, *current.words("NVCC_APPEND_FLAGS")]
     command = commands.parse(compiler, arguments)
     if command.host_compiler:
@@ -107,6 +110,8 @@ def _compile(compiler: str, arguments: Sequence[str], current: Settings) -> None
     artifact = obtain(recipe, current)
     if artifact.why_uncacheable and not clock_macros.is_the_reason(artifact.why_uncacheable):
         raise UnknownCommand(artifact.why_uncacheable)  # The depfile could lack a header.
+    if name := _hidden_by_working_folder(command, artifact):
+        raise UnknownCommand(f"the assembler may read {name} from the working folder")
 
     if os.path.exists(command.output) and not os.path.isfile(command.output):
         raise UnknownCommand(f"{command.output} is not a file")
@@ -123,6 +128,19 @@ def _compile(compiler: str, arguments: Sequence[str], current: Settings) -> None
         _note(note, current)
     if command.lang == "cuda" and ON_DEMAND in recipe.modes and not notes and current.get(NOTES_VARIABLE):
         _note(DEFERRED_NOTE, current)
+
+
+def _hidden_by_working_folder(command: CompileCommand, artifact: Artifact) -> str:
+    """Return a name that the build found in an include folder, but that `.incbin` would find here first, or ""."""
+    paths = [resolve(path, artifact.links) for path, state in artifact.inputs.items() if file_state.is_content(state)]
+    hidden = []
+    for folder in command.folders_as_given:
+        names = [path.removeprefix(f"{folder}/") for path in paths if path.startswith(f"{folder}/")]
+        hidden += [name for name in filter(os.path.isfile, names) if not os.path.samefile(name, f"{folder}/{name}")]
+    if not hidden:
+        return ""
+    texts = (Path(path).read_bytes() for path in [command.source, *paths] if not re.search(BINARY_SUFFIX, path))
+    return hidden[0] if any(re.search(_ASSEMBLERS_INCLUDE, text) for text in texts) else ""
 
 
 def _note(line: str, current: Settings) -> None:

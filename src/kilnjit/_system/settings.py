@@ -23,6 +23,10 @@ _TOOLCHAIN_VARIABLES = """
     NVCC_APPEND_FLAGS NVCC_CCBIN CUTLASS_PATH TORCHINDUCTOR_CUTLASS_DIR NCCL_HOME NCCL_ROOT PTO_LIB_PATH
     ASCEND_HOME_PATH ASCEND_TOOLKIT_HOME PYTORCH_NVCC CUDA_INC_PATH CUDNN_HOME CUDNN_PATH
 """.split()
+# nvcc adds what these variables hold to the commands of its stages.
+NVCC_STAGE_VARIABLES = """
+    LIBRARIES NVLINK_FLAGS INCLUDES SYSTEM_INCLUDES CUDAFE_FLAGS NVVM_FLAGS NV_NVVM_VERSION PTXAS_FLAGS OCG_FLAGS
+""".split()
 # Matches a size in lower case, such as "10g", "1.5 gib", "500mb" or "4096".
 _SIZE_PATTERN = r"(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<unit>[kmgt])(?:i?b)?|b)?"
 _UNIT_BYTES = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
@@ -102,7 +106,7 @@ class Settings(NamedTuple):
 
     def with_toolchain_of(self, other: "Settings") -> "Settings":
         """Return a copy that takes from `other` the variables that choose compilers, their flags and search paths."""
-        names = (*_SEARCH_PATHS, *_TOOLCHAIN_VARIABLES)
+        names = (*_SEARCH_PATHS, *_TOOLCHAIN_VARIABLES, *NVCC_STAGE_VARIABLES)
         kept = {name: other.env[name] for name in names if name in other.env}
         return self._replace(env={**self.without(*names).env, **kept})
 
@@ -110,6 +114,16 @@ class Settings(NamedTuple):
         """Return these settings with search paths that do not depend on the working folder."""
         paths = {name: ":".join(self.folders(name)) for name in _SEARCH_PATHS if name in self.env}
         return self._replace(env={**self.env, **paths})
+
+    def with_search_paths_as_gcc_reads_them(self) -> "Settings":
+        """Return settings in which an empty entry of a search path means the working folder, and `~` is a name."""
+        entries = {name: self.env[name].split(":") for name in _SEARCH_PATHS if self.env.get(name)}
+        paths = {name: ":".join(os.path.join(".", entry) for entry in entries[name]) for name in entries}
+        return self._replace(env={**self.env, **paths})
+
+    @property
+    def nvcc_stage_variables(self) -> dict[str, str]:
+        return {name: self.get(name) for name in NVCC_STAGE_VARIABLES if self.get(name)}
 
     @property
     def bundle_paths(self) -> list[str]:

@@ -71,9 +71,13 @@ class Backend(Protocol[Tools]):
         """Return the device's architecture number minus that of the newest runnable target. None if no target runs."""
         return 0 if device_target in built_for else None
 
-    def code_for_device(self, built_for: Sequence[str], device_target: str) -> list[str]:
-        """Return the code in a binary that the device would run, as targets. Several mean that it may run any one."""
-        return [device_target] if device_target in built_for else []
+    def images_of(self, built_for: Sequence[str]) -> list[str]:
+        """Name each *image*, or piece of device code, in a binary for these targets. A target may give several."""
+        return list(built_for)
+
+    def code_for_device(self, images: Sequence[str], device_target: str) -> list[str]:
+        """Return the images that the device would run. Several mean that it may run any one."""
+        return [device_target] if device_target in images else []
 
     def join_code(self, binaries: Sequence[bytes]) -> bytes:
         """Return one binary with the code of several, which were compiled from device text for different targets."""

@@ -6,7 +6,7 @@ struct __align__(1024) Tile {
 
 template <class T>
 __global__ void other(int* out) {
-#if defined(BY_ATTRIBUTE)
+#if defined(BY_ATTRIBUTE) || defined(STATIC_IN_ASSEMBLY)
   extern __shared__ __align__(1024) char memory[];
 #elif defined(BY_TYPE)
   extern __shared__ Tile memory[];
@@ -25,7 +25,12 @@ template __global__ void other<Tile>(int*);
 
 // In the ordinary build, `dynamic_memory` has the alignment that `other` asks for.
 __global__ void mixed(int* out) {
+#ifdef STATIC_IN_ASSEMBLY
+  volatile char* static_memory;
+  asm("{ .shared.b8 bytes[3]; cvta.shared.u64 %0, bytes; }" : "=l"(static_memory));
+#else
   __shared__ volatile char static_memory[3];
+#endif
   extern __shared__ char dynamic_memory[];
   static_memory[out[0]] = 2;
   dynamic_memory[out[0]] = 1;

@@ -38,6 +38,41 @@ CASE(variable_in_assembly) {
   expect(out, 21);
 }
 
+__device__ __noinline__ int next_without_spaces() {
+  int earlier;
+  asm volatile("{.global.u32 count;atom.global.add.u32 %0,[count],1;}" : "=r"(earlier));
+  return earlier;
+}
+
+__global__ void count_without_spaces(int* out) { PUT(out, next_without_spaces()); }
+
+CASE(variable_in_dense_assembly) {
+  int* out = new_output(5);
+  count_without_spaces<<<1, 1>>>(out);
+  expect(out, 0);
+}
+
+// The address of a function's name often identifies a type.
+template <class T>
+__device__ __noinline__ const char* tag_of() {
+  return __PRETTY_FUNCTION__;
+}
+
+__global__ void store_tag(int* out, const char** place) {
+  *place = tag_of<int>();
+  PUT(out, 1);
+}
+
+__global__ void compare_tag(int* out, const char** place) { PUT(out, *place == tag_of<int>() ? 2 : 3); }
+
+CASE(compared_string) {
+  int* out = new_output();
+  const char** place = reinterpret_cast<const char**>(new_output());
+  store_tag<<<1, 1>>>(out, place);
+  compare_tag<<<1, 1>>>(out, place);
+  expect(out, 2);
+}
+
 __global__ void read_table(int* out, int index) { PUT(out, table[index]); }
 
 int overwrite(const void* symbol, int value);  // In overwrite.cpp.

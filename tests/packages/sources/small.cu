@@ -1,5 +1,9 @@
 #include "harness.h"
 
+#ifndef OFFSET
+#define OFFSET 0
+#endif
+
 template <int N>
 __global__ void fill(int* out) {
   PUT(out, N);
@@ -14,7 +18,9 @@ void launch() {
 
 CASE(one) { launch<1>(); }
 
-CASE(two) { launch<2>(); }
+CASE(two) { launch<OFFSET + 2>(); }
+
+extern "C" const void* address_of_fill() { return reinterpret_cast<const void*>(fill<1>); }
 
 CASE(every_device) {
   int count = 0;

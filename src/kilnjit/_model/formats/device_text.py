@@ -34,7 +34,7 @@ class Summary(NamedTuple):
     lang: str
     backend: str
     version: list[int]  # The compiler's version.
-    targets: list[str]
+    targets: list[str]  # The keys of `DeviceStages.images`.
     digest: str  # The body's digest.
 
 

@@ -76,8 +76,11 @@ class CudaBackend(Backend[CudaCompiler]):
         runnable = [targets.number_of(target) for target in built_for if targets.runs_on(target, capability)]
         return capability - max(runnable) if runnable else None
 
-    def code_for_device(self, built_for: Sequence[str], device_target: str) -> list[str]:
-        return targets.code_run_on(built_for, targets.number_of(device_target))
+    def images_of(self, built_for: Sequence[str]) -> list[str]:
+        return targets.images_of(built_for)
+
+    def code_for_device(self, images: Sequence[str], device_target: str) -> list[str]:
+        return targets.code_run_on(images, targets.number_of(device_target))
 
     def join_code(self, binaries: Sequence[bytes]) -> bytes:
         images = b"".join(binary[_FATBIN_HEADER_BYTES:] for binary in binaries)

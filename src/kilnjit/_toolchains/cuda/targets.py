@@ -86,19 +86,25 @@ def runs_on(target: str, capability: int) -> bool:
     return number // 10 == capability // 10 and number not in _TEGRA and capability not in _TEGRA
 
 
-def code_run_on(targets: Sequence[str], capability: int) -> list[str]:
-    """Return the code that a GPU would run from a binary for these targets. Here `90+PTX` means only the PTX.
+def images_of(targets: Sequence[str]) -> list[str]:
+    """Return the *images* in a binary for these targets. An image is machine code, as `80`, or PTX, as `80+PTX`."""
+    machine_code = [target.removesuffix("+PTX") for target in targets if _has_machine_code(target, targets)]
+    return list(dict.fromkeys([*machine_code, *targets]))
+
+
+def code_run_on(images: Sequence[str], capability: int) -> list[str]:
+    """Return the images that a GPU would run.
 
     The driver takes the newest machine code that fits, or else the newest PTX. If the newest architecture has several
     forms, such as `100` and `100f`, they are all returned.
     """
-    machine_code = {target.removesuffix("+PTX") for target in targets if _has_machine_code(target, targets)}
-    ptx = {target for target in targets if target.endswith("+PTX")}
+    ptx = {image for image in images if image.endswith("+PTX")}
+    machine_code = set(images) - ptx
     for candidates in (machine_code, ptx):
-        runnable = [target for target in candidates if runs_on(target, capability)]
+        runnable = [image for image in candidates if runs_on(image, capability)]
         if runnable:
             newest = max(map(number_of, runnable))
-            return sorted(target for target in runnable if number_of(target) == newest)
+            return sorted(image for image in runnable if number_of(image) == newest)
     return []
 
 

@@ -126,8 +126,8 @@ def _auto_toolchain(
 
 
 def _adds_flags(nvcc_command: Sequence[str], recipe: Recipe, settings: Settings) -> bool:
-    """Say whether CUDACXX, CXX or a wrapper script adds flags that affect device code. NVRTC would not get them."""
-    if wrappers.read(nvcc_command, settings).code_flags():
+    """Say whether a variable or a wrapper script adds flags that affect device code. NVRTC would not get them."""
+    if settings.nvcc_stage_variables or wrappers.read(nvcc_command, settings).code_flags():
         return True
     chosen = _ccbin_value(recipe.flags) or settings.get("NVCC_CCBIN")
     host_command = [chosen] if chosen else host.command_in("CXX", settings) or ["g++"]
@@ -222,6 +222,7 @@ def _ccbin_value(flags: Sequence[str]) -> str:
 def _nvcc_toolchain(nvcc: Nvcc, recipe: Recipe, settings: Settings) -> Toolchain[CudaCompiler]:
     targets.check(recipe, nvcc.targets, nvcc.version, str(nvcc))
     identity = {"CUDA compiler": f"{nvcc} ({nvcc.identity})", **host.identity(nvcc.host, recipe, settings)}
+    identity |= settings.nvcc_stage_variables
     # Such a binary is loaded outside kilnjit, and its rpath is the toolkit's folder. So add that folder to the key.
     if recipe.entries is None and recipe.kind in ("shared", "executable"):
         identity["toolkit folder"] = nvcc.root

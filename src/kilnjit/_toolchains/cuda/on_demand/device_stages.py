@@ -91,8 +91,7 @@ class DeviceCompiler:
         self._workspace = workspace
         self._root = root
         self._stages = stages
-        # The driver compiles PTX for a target whose machine code the package did not ask for.
-        self._images = [stages.images.get(target) or stages.images[f"{target}+PTX"] for target in targets]
+        self._images = [stages.images[target] for target in targets]
         self.is_pruned = stages.may_prune and not workspace.settings.why_full_build
         self.ptx_names = sorted({image.ptx for image in self._images})
 
@@ -152,7 +151,7 @@ class DeviceCompiler:
                 nvcc_stages.check_calls_in(code)  # Otherwise ptxas checks them.
             kernels = frozenset(symbol for symbol, key in gates.keys_in(code).items() if key is None)
             if gate:
-                if sharing.needs_whole_source(code) or sharing.may_lose_alignment(code, text):
+                if sharing.needs_whole_source(code, text):
                     raise CannotSplit
                 workspace.write(f"{stem}.ptx", os.fsencode(gates.without_left_out_kernels(code)))
             for image in self._images:

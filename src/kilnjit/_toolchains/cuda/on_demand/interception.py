@@ -45,7 +45,9 @@ def with_uses_redirected(workspace: Workspace, nvcc: Nvcc, binary: bytes) -> byt
 def compile_runtime(workspace: Workspace, nvcc: Nvcc) -> None:
     folders = [linker.through_link(folder, nvcc) for folder in toolkits.at(nvcc.root, "").includes]
     includes = [word for folder in folders for word in ("-isystem", folder)]
-    command = [*nvcc.host.command, *_FLAGS, *includes, "-c", _SOURCE, "-o", "runtime.o"]
+    # One of g++'s unique symbols would keep the library from being unloaded.
+    no_unique = ["-fno-gnu-unique"] if nvcc.host.brand == "gcc" else []
+    command = [*nvcc.host.command, *_FLAGS, *no_unique, *includes, "-c", _SOURCE, "-o", "runtime.o"]
     workspace.run_cached("runtime", command, [], ["runtime.o"])
 
 

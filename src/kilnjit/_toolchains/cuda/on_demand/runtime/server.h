@@ -22,10 +22,11 @@
 #include <string_view>
 #include <vector>
 
+#include "process_wide.h"
+
 // This is null in a program that is not Python.
 extern "C" __attribute__((weak, visibility("default"))) wchar_t* Py_GetProgramFullPath();
 
-// All the binaries in a process share this namespace's variables. Increase the number when a shared type changes.
 namespace kilnjit::on_demand_1 {
 
 struct Reply {
@@ -41,14 +42,12 @@ struct Server {
 };
 
 struct IdleServers {
+  static constexpr const char* name = "idle-servers";
   std::mutex mutex;
   std::vector<Server> servers;
 };
 
-__attribute__((visibility("default"))) inline IdleServers& idle_servers() {
-  static IdleServers* const idle = new IdleServers;  // Never destroyed: a thread may launch while the process exits.
-  return *idle;
-}
+inline IdleServers& idle_servers() { return process_wide<IdleServers>(); }
 
 // Return a hash of what a server inherits. After a change, such as to KILNJIT_BUNDLE, a new server is needed.
 inline size_t surroundings() {

@@ -80,13 +80,15 @@ struct Source {
 
 // The entities of every source that has device text, by their addresses.
 struct Registry {
+  static constexpr const char* name = "registry";
   std::mutex mutex;
   std::unordered_map<const void*, Entity*> entities;
 };
 
-__attribute__((visibility("default"))) inline Registry& registry() {
-  static Registry* const instance = new Registry;  // Never destroyed: a thread may launch while the process exits.
-  return *instance;
+inline Registry& registry() { return process_wide<Registry>(); }
+
+inline bool has_all_code(const Source& source) {
+  return std::strcmp(static_cast<const ModuleTable*>(source.data)->magic, "kjparts") == 0;
 }
 
 inline std::unordered_set<std::string_view> lines_of(std::string_view text) {
@@ -137,8 +139,8 @@ inline Entity& add_entity(Source& source, const char* address, const char* symbo
 }
 
 inline void end_source(Source& source) {
-  const auto* const table = static_cast<const ModuleTable*>(source.data);
-  if (std::strcmp(table->magic, "kjparts") == 0) {
+  if (has_all_code(source)) {
+    const auto* const table = static_cast<const ModuleTable*>(source.data);
     for (uint64_t index = 0; index < table->count; ++index)
       register_module(source, source.modules.emplace_back(), table->modules[index].code, table->modules[index].symbols);
     return;
@@ -153,7 +155,7 @@ inline void end_source(Source& source) {
 
 // The source's memory is kept, because this also runs at exit, when other threads may still use the source.
 inline void remove_source(Source& source) {
-  {
+  if (!has_all_code(source)) {
     const std::lock_guard lock(registry().mutex);
     for (Entity& entity : source.entities) {
       const auto found = registry().entities.find(entity.address);
