@@ -105,6 +105,25 @@ def test_one_header_reached_two_ways_is_two_headers_once_they_part(project, cach
     assert [build(project, include_dirs=[project / name])[0] for name in ("one", "two")] == [1, 2]
 
 
+@pytest.mark.parametrize("touched", ["one/twin.h", "two/twin.h"])
+@pytest.mark.parametrize("compiler", ["g++", "nvcc"])
+def test_identical_headers_with_pragma_once_are_one_only_while_their_times_match(project, cache, compiler, touched):
+    twin = '#pragma once\n#undef K\n#include "k.h"\n'
+    source = '#include "one/twin.h"\n#include "two/twin.h"\n' + USE
+    write(project, {"a.cpp": source, "one/twin.h": twin, "two/twin.h": twin, "one/k.h": k(1), "two/k.h": k(2)})
+
+    def build_at(second, *names):
+        for name in names:
+            os.utime(project / name, (second, second))
+        return build(project, compiler)
+
+    assert build_at(1000, "one/twin.h", "two/twin.h") == (1, False)
+    assert build_at(2000, "one/twin.h", "two/twin.h") == (1, True)
+    assert build_at(3000, touched) == (2, False)
+    assert build_at(4000, touched) == (2, True)
+    assert build_at(2000, touched) == (1, True)
+
+
 @pytest.mark.parametrize("name", ["a.cpp", "k.h"])
 def test_the_same_length_and_the_old_mtime_do_not_hide_an_edit(project, cache, name):
     write(project, {"a.cpp": '#include "k.h"\n#define J 1\n' + USE, "k.h": k("J * 1")})

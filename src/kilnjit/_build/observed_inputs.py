@@ -11,7 +11,7 @@ import stat
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
-from kilnjit._build import clock_macros
+from kilnjit._build import clock_macros, twin_headers
 from kilnjit._model import relocation
 from kilnjit._model.recipe import Recipe
 from kilnjit._system import file_state, threads
@@ -77,6 +77,7 @@ class ObservedInputs:
             source_state = self.state.pop(path)
             if source_state != digest(source.text):
                 self.edited_source = path
+        self.state |= twin_headers.time_states(self.state, self.stamps, self._links, recipe, settings)
 
     def trusted_stamps(self, paths: Iterable[str]) -> bytes:
         """Return the stamps to cache. A very new file gets UNTRUSTED, since another edit might not alter its stamp."""

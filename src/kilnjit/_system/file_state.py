@@ -26,11 +26,14 @@ FOLDER = "folder"
 TOOL = "tool:"  # Prefixes the digest of a program that a build ran, or of that program's configuration file.
 LISTING = "listing:"  # Prefixes the digest of the names in a folder.
 SAME_AS = "same:"  # Prefixes a second path. Both paths must lead to the same folder.
+# Prefixes a list of items such as "<b/x.h", separated by NULs. Each says how the file's mtime compares with another's.
+TIME_ORDER = "time:"
 
 STAMP = struct.Struct("QQqqq")
 UNTRUSTED = b"\xff" * STAMP.size  # No file has this stamp, so it forces the file to be read again.
 _NO_FILE = bytes(STAMP.size)  # The stamp of a path that does not exist.
 _IDENTITY_SIZE = 16  # The device and the inode take this many bytes at the start of a stamp.
+_MTIME_FIELD = 3
 _CTIME_FIELD = 4
 
 _SECOND_NS = 1_000_000_000
@@ -72,6 +75,24 @@ def changed_since(stamp: bytes, start_ns: int) -> bool:
         # The filesystem seems to round times down to seconds, so the change may have come later.
         changed_ns += CLOCK_RESOLUTION_NS
     return changed_ns > start_ns
+
+
+def modified_second(stamp: bytes) -> int:
+    modified_ns: int = STAMP.unpack(stamp)[_MTIME_FIELD]
+    return modified_ns // _SECOND_NS
+
+
+def time_order(stamp: bytes, other_stamps: Mapping[str, bytes]) -> str:
+    """Return the TIME_ORDER state of the file with `stamp`, relative to the paths in `other_stamps`."""
+    second = modified_second(stamp)
+    items = []
+    for other, other_stamp in other_stamps.items():
+        other_second = modified_second(other_stamp)
+        if second == other_second:
+            items.append(f"={other}")
+        else:
+            items.append(f"<{other}" if second < other_second else f">{other}")
+    return _join_time_order(items)
 
 
 def trusted(packed: bytes) -> bytes:
@@ -133,6 +154,8 @@ def merge(states: Iterable[Mapping[str, str]]) -> tuple[dict[str, str], str | No
                 conflict = path
             if old == PRESENT or is_content(new):  # Keep the more specific state.
                 merged[path] = new
+            elif old.startswith(TIME_ORDER) and new.startswith(TIME_ORDER):
+                merged[path] = _join_time_order([*_split_time_order(old), *_split_time_order(new)])
     conflict = _absent_folder_with_files(merged) or conflict
     return dict(sorted(merged.items())), conflict
 
@@ -167,12 +190,24 @@ def _has_state(path: str, state: str, links: Mapping[str, str]) -> bool:
     if state.startswith(SAME_AS):
         identity, other_identity = identities([path, state.removeprefix(SAME_AS)], links)
         return identity == other_identity
+    if state.startswith(TIME_ORDER):
+        others = [item[1:] for item in _split_time_order(state)]
+        stamp, *other_stamps = split(stamps([path, *others], links))
+        return time_order(stamp, dict(zip(others, other_stamps, strict=True))) == state
     real_path = resolve(path, links)
     if state.startswith(LISTING):
         return listing_state(real_path) == state
     if state == PRESENT and os.path.isfile(real_path):
         return True
     return digest_file(real_path) == state.removeprefix(TOOL)
+
+
+def _join_time_order(items: Iterable[str]) -> str:
+    return TIME_ORDER + "\0".join(sorted(set(items)))
+
+
+def _split_time_order(state: str) -> list[str]:
+    return state.removeprefix(TIME_ORDER).split("\0")
 
 
 def _absent_folder_with_files(state: Mapping[str, str]) -> str | None:
