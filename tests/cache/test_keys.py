@@ -106,10 +106,12 @@ def test_one_header_reached_two_ways_is_two_headers_once_they_part(project, cach
 
 
 @pytest.mark.parametrize("touched", ["one/twin.h", "two/twin.h"])
-@pytest.mark.parametrize("compiler", ["g++", "nvcc"])
-def test_identical_headers_with_pragma_once_are_one_only_while_their_times_match(project, cache, compiler, touched):
-    twin = '#pragma once\n#undef K\n#include "k.h"\n'
-    source = '#include "one/twin.h"\n#include "two/twin.h"\n' + USE
+@pytest.mark.parametrize("compiler, once", [("g++", "#pragma once"), ("nvcc", "#pragma once"), ("g++", "GUARD")])
+def test_identical_headers_with_pragma_once_are_one_only_while_their_times_match(
+    project, cache, compiler, once, touched
+):
+    twin = once + '\n#undef K\n#include "k.h"\n'
+    source = '#define GUARD _Pragma("once")\n#include "one/twin.h"\n#include "two/twin.h"\n' + USE
     write(project, {"a.cpp": source, "one/twin.h": twin, "two/twin.h": twin, "one/k.h": k(1), "two/k.h": k(2)})
 
     def build_at(second, *names):
@@ -122,6 +124,18 @@ def test_identical_headers_with_pragma_once_are_one_only_while_their_times_match
     assert build_at(3000, touched) == (2, False)
     assert build_at(4000, touched) == (2, True)
     assert build_at(2000, touched) == (1, True)
+
+
+def test_a_link_to_a_header_with_pragma_once_is_another_header_once_it_is_a_later_copy(project, cache):
+    twin = '#pragma once\n#undef K\n#include "k.h"\n'
+    source = '#include "one/twin.h"\n#include "two/twin.h"\n' + USE
+    write(project, {"a.cpp": source, "one/twin.h": twin, "one/k.h": k(1), "two/k.h": k(2)})
+    os.utime(project / "one/twin.h", (1000, 1000))
+    (project / "two/twin.h").symlink_to("../one/twin.h")
+    assert build(project) == (1, False)
+    (project / "two/twin.h").unlink()
+    write(project, {"two/twin.h": twin})
+    assert build(project) == (2, False)
 
 
 @pytest.mark.parametrize("name", ["a.cpp", "k.h"])

@@ -77,7 +77,7 @@ class ObservedInputs:
             source_state = self.state.pop(path)
             if source_state != digest(source.text):
                 self.edited_source = path
-        self.state |= twin_headers.time_states(self.state, self.stamps, self._links, recipe, settings)
+        self.state |= twin_headers.time_states(self.state, self.stamps, toolchain.links)
 
     def trusted_stamps(self, paths: Iterable[str]) -> bytes:
         """Return the stamps to cache. A very new file gets UNTRUSTED, since another edit might not alter its stamp."""

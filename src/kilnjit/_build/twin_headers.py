@@ -1,58 +1,52 @@
-"""Makes a build depend on the times of its *twins*: separate headers with the same content, and with `#pragma once`.
+"""Makes a build depend on the modification times of its *twins*: headers that have the same content.
 
-g++ skips such a header if it has already read a twin that was modified in the same second.
+Under `#pragma once`, g++ skips a header if it has already read a twin that was modified in the same second. A macro can
+hide that pragma, so all twins count, whatever they contain.
 """
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from kilnjit._cpp import include_scan
-from kilnjit._model import relocation
-from kilnjit._model.recipe import Recipe
 from kilnjit._system import file_state
-from kilnjit._system.paths import resolve
-from kilnjit._system.settings import Settings
-
-_ONCE = re.compile(rb"[Pp]ragma\W+once\b")  # Matches `_Pragma("once")` too.
+from kilnjit._toolchains.workspace import BINARY_SUFFIX
 
 
 def time_states(
-    state: Mapping[str, str], stamps: Mapping[str, bytes], links: Mapping[str, str], recipe: Recipe, settings: Settings
+    state: Mapping[str, str], stamps: Mapping[str, bytes], toolchain_links: Mapping[str, str]
 ) -> dict[str, str]:
-    """Return more states for a build's inputs. They hold as long as the same twins have matching times."""
+    """Return states to add to a build's inputs. They stop holding if the order of the twins' times changes."""
     found = {}
-    for twins in _identical_files(state, links):
-        has_user_file = any(relocation.is_user_file(path, recipe, settings.header_path) for path in twins)
-        if not has_user_file or not _ONCE.search(include_scan.content(resolve(twins[0], links))):
+    for twins in _groups_of_twins(state):
+        # The CUDA toolkit and torch have twins of their own. pip gives them other times at each install, so counting
+        # those times would keep machines from sharing a cache.
+        if all(path.partition("/")[0] in toolchain_links for path in twins):
             continue
-        # In a sorted list, it is enough to compare each time with those of its two neighbours.
+        # Once the twins are sorted by time, comparing each with its neighbours shows any change in their order.
         twins.sort(key=lambda path: file_state.modified_second(stamps[path]))
-        for index, path in enumerate(twins):
-            neighbours = [*twins[max(index - 1, 0) : index], *twins[index + 1 : index + 2]]
-            order = file_state.time_order(stamps[path], {other: stamps[other] for other in neighbours})
-            found[_other_spelling(path)] = order
+        neighbours: dict[str, dict[str, bytes]] = {path: {} for path in twins}
+        for earlier, later in itertools.pairwise(twins):
+            neighbours[earlier][later] = stamps[later]
+            neighbours[later][earlier] = stamps[earlier]
+        for path in twins:
+            found[_other_spelling(path)] = file_state.time_order(stamps[path], neighbours[path])
     return found
 
 
-def _identical_files(state: Mapping[str, str], links: Mapping[str, str]) -> Iterator[list[str]]:
-    """Yield each group of two or more files that have the same content. A file with several paths appears once."""
+def _groups_of_twins(state: Mapping[str, str]) -> list[list[str]]:
+    """Group the headers by content. Two paths to one file count as twins, since a link may later become a copy."""
     by_content: dict[str, list[str]] = {}
-    for path, file_digest in state.items():
-        if file_state.is_content(file_digest):
-            by_content.setdefault(file_digest, []).append(path)
-    for paths in by_content.values():
-        if len(paths) == 1:
-            continue
-        paths.sort()
-        by_identity = dict(zip(file_state.identities(paths, links), paths, strict=True))
-        if len(by_identity) > 1:
-            yield list(by_identity.values())
+    for path, path_state in state.items():
+        if file_state.is_content(path_state):
+            by_content.setdefault(path_state, []).append(path)
+    groups = [sorted(paths) for paths in by_content.values() if len(paths) > 1]
+    return [paths for paths in groups if not all(re.search(BINARY_SUFFIX, path) for path in paths)]
 
 
 def _other_spelling(path: str) -> str:
-    """Return a second path to the file. A path has only one state, and the first path's state is the content."""
+    """Spell `a/x.h` as `a/././x.h`. Each path can have only one state, and that of `a/x.h` is its content."""
     folder, name = os.path.split(path)
     return os.path.join(folder, ".", ".", name)

@@ -90,7 +90,7 @@ def describe_change(path: str, old_state: str, links: Mapping[str, str]) -> str:
     if old_state.startswith(file_state.SAME_AS):
         return f"{real} is no longer the same folder as {resolve(old_state.removeprefix(file_state.SAME_AS), links)}"
     if old_state.startswith(file_state.TIME_ORDER):
-        return f"the time of {os.path.normpath(real)} changed, and g++ tells it from an identical header by its time"
+        return f"{os.path.normpath(real)} or an identical header was touched, edited or removed"
     return f"{real} changed" if os.path.exists(real) else f"{real} is gone"
 
 

@@ -26,7 +26,7 @@ FOLDER = "folder"
 TOOL = "tool:"  # Prefixes the digest of a program that a build ran, or of that program's configuration file.
 LISTING = "listing:"  # Prefixes the digest of the names in a folder.
 SAME_AS = "same:"  # Prefixes a second path. Both paths must lead to the same folder.
-# Prefixes a list of items such as "<b/x.h", separated by NULs. Each says how the file's mtime compares with another's.
+# Prefixes comparisons, separated by NULs. "<b/x.h" says that the file was modified in an earlier second than b/x.h.
 TIME_ORDER = "time:"
 
 STAMP = struct.Struct("QQqqq")
@@ -88,10 +88,12 @@ def time_order(stamp: bytes, other_stamps: Mapping[str, bytes]) -> str:
     items = []
     for other, other_stamp in other_stamps.items():
         other_second = modified_second(other_stamp)
-        if second == other_second:
-            items.append(f"={other}")
+        if second < other_second:
+            items.append(f"<{other}")
+        elif second > other_second:
+            items.append(f">{other}")
         else:
-            items.append(f"<{other}" if second < other_second else f">{other}")
+            items.append(f"={other}")
     return _join_time_order(items)
 
 
@@ -193,7 +195,8 @@ def _has_state(path: str, state: str, links: Mapping[str, str]) -> bool:
     if state.startswith(TIME_ORDER):
         others = [item[1:] for item in _split_time_order(state)]
         stamp, *other_stamps = split(stamps([path, *others], links))
-        return time_order(stamp, dict(zip(others, other_stamps, strict=True))) == state
+        stamps_by_path = dict(zip(others, other_stamps, strict=True))
+        return time_order(stamp, stamps_by_path) == state
     real_path = resolve(path, links)
     if state.startswith(LISTING):
         return listing_state(real_path) == state
