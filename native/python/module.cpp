@@ -79,8 +79,9 @@ PyMODINIT_FUNC PyInit__core() {
     add_forwarder(module.get());
     add_by_kind(module.get());
     add_tensor_map(module.get());
-    for (PyMethodDef* table : {argument_kinds_functions, callback_errors_functions, checking_functions,
-                               elements_functions, inspection_functions, system_functions, xla_functions}) {
+    for (PyMethodDef* table :
+         {argument_kinds_functions, callback_errors_functions, checking_functions, diversion_functions,
+          elements_functions, inspection_functions, interception_functions, system_functions, xla_functions}) {
       add_functions(module.get(), table);
     }
     return module.release();

@@ -20,8 +20,10 @@ void add_tensor_map(PyObject* module);
 extern PyMethodDef argument_kinds_functions[];
 extern PyMethodDef callback_errors_functions[];
 extern PyMethodDef checking_functions[];
+extern PyMethodDef diversion_functions[];
 extern PyMethodDef elements_functions[];
 extern PyMethodDef inspection_functions[];
+extern PyMethodDef interception_functions[];
 extern PyMethodDef system_functions[];
 extern PyMethodDef xla_functions[];
 

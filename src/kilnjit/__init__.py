@@ -38,8 +38,8 @@ if TYPE_CHECKING:
     from kilnjit._operator import Op, op
     from kilnjit._sandbox.capture.sessions import Captures, capture
     from kilnjit._sandbox.check.check import check
+    from kilnjit._sandbox.check.checked import Checked
     from kilnjit._sandbox.check.messages import Finding
-    from kilnjit._sandbox.check.verdict import Checked
     from kilnjit._sandbox.replay.messages import Difference
     from kilnjit._sandbox.replay.replay import Replayed, replay
     from kilnjit._tune.bench import Timing, Timings, bench
@@ -58,7 +58,7 @@ else:
         "_sandbox.capture.sessions": ("Captures", "capture"),
         "_sandbox.check.check": ("check",),
         "_sandbox.check.messages": ("Finding",),
-        "_sandbox.check.verdict": ("Checked",),
+        "_sandbox.check.checked": ("Checked",),
         "_build.bundle_reader": ("add_bundle",),
         "_deploy.prebuild": ("Prebuilt", "prebuild"),
         "_operator": ("Op", "op"),
@@ -91,6 +91,8 @@ def _start_capturing_if_asked() -> None:
 
 
 _callables.first_call_hooks += [_start_checking_if_asked, _start_capturing_if_asked]
+if _environment.get("KILNJIT_CHECK"):  # The program must end with a count, even if it makes no call.
+    importlib.import_module("kilnjit._sandbox.tally")
 __version__ = _package.VERSION
 
 __all__ = [

@@ -17,6 +17,7 @@ from kilnjit._tune.trials import NEEDS_REAL_DATA, Tuning, Tunings
 from kilnjit.errors import ArgumentError, Error
 
 if TYPE_CHECKING:
+    from kilnjit._sandbox.check.plain_reference import GivenCall
     from kilnjit._tune.tuned_family import ChosenVariant, TunedFamily
     from kilnjit._tune.tuned_op import OpCandidates
 
@@ -54,6 +55,16 @@ class Op(BaseOp):
         if self._tuned:
             return self._tuned.bind_each(lambda candidate: bind_to_check(candidate, args, keywords))
         return {"": bind_to_check(self, args, keywords)}
+
+    def _given_call(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> GivenCall:
+        from kilnjit._sandbox.check.plain_reference import GivenCall
+
+        inputs = [array.name for array in self._spec.inputs]
+        outputs = [array.name for array in self._spec.outputs]
+        arrays = {name: keywords.get(spec.python_name(name)) for name in inputs} | dict(zip(inputs, args, strict=False))
+        for_outputs = set(map(spec.python_name, outputs))
+        passed = {name: value for name, value in keywords.items() if name not in for_outputs}
+        return GivenCall(args, passed, arrays, outputs)
 
     # The methods below are called from C++, by `_core`.
 

@@ -37,15 +37,17 @@ def check(
     sanitize: Annotated[
         bool, typer.Option("--sanitize", help="Also have compute-sanitizer name the source line. This needs a GPU.")
     ] = False,
+    timeout: Annotated[
+        float | None, typer.Option(help="Seconds after which the call counts as hung.", show_default="10", min=0.001)
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a captured call with memory checks, and say which argument it misuses. Exits with 1 on any finding."""
     folder = os.path.abspath(folder)
-    checked = check_capture(folder, device)
+    checked = check_capture(folder, device, timeout)
     report = sanitizer.run(folder, capture_folder.read(folder), device, checked) if sanitize else None
     if as_json:
-        public = {name: value for name, value in dataclasses.asdict(checked).items() if not name.startswith("_")}
-        print_json({**public, "ok": bool(checked), "sanitizer": report})
+        print_json({**json.loads(checked.json()), "sanitizer": report})
     elif report is None:
         print(checked)
     else:

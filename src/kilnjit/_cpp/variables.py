@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
 from kilnjit._cpp.demangling import readable
@@ -89,11 +89,29 @@ def may_be_users(variable: str, on_device: bool) -> bool:
 def _classify_variables(found: tuple[_DataSymbol, ...], texts: UserCode) -> tuple[Variable, ...]:
     """Decide from the source code which variables are the user's own mutable state."""
     identifiers = {item.name: _identifier(item.name) for item in found}
-    wanted = set(identifiers.values())
+    mentioned, constants = _mentions(set(identifiers.values()), texts.read())
+    classified = []
+    for name, symbol, on_device in found:
+        identifier = identifiers[name]
+        # Device constants lie in the same sections as variables, so only the declaration tells them apart.
+        is_constant = identifier in constants
+        classified.append(Variable(name, symbol, is_state=not is_constant if on_device else identifier in mentioned))
+    return tuple(classified)
+
+
+def constants_among(names: Iterable[str], texts: Iterable[bytes]) -> set[str]:
+    """Return the variables that the texts seem to declare as const."""
+    identifiers = {name: _identifier(name) for name in names}
+    _, constants = _mentions(set(identifiers.values()), texts)
+    return {name for name, identifier in identifiers.items() if identifier in constants}
+
+
+def _mentions(wanted: Set[bytes], texts: Iterable[bytes]) -> tuple[set[bytes], set[bytes]]:
+    """Return the identifiers that the texts mention, and those of them that are declared only as constants."""
     mentioned: set[bytes] = set()
     declared_writable: set[bytes] = set()
     declared_constant: set[bytes] = set()
-    for text in texts.read():
+    for text in texts:
         for match in _possible_declarations(wanted, text):
             identifier = match[1]
             mentioned.add(identifier)
@@ -102,13 +120,7 @@ def _classify_variables(found: tuple[_DataSymbol, ...], texts: UserCode) -> tupl
                 declared_constant.add(identifier)
             elif re.search(_VARIABLE_SPECIFIERS, statement):
                 declared_writable.add(identifier)
-    classified = []
-    for name, symbol, on_device in found:
-        identifier = identifiers[name]
-        # Device constants lie in the same sections as variables, so only the declaration tells them apart.
-        is_constant = identifier in declared_constant and identifier not in declared_writable
-        classified.append(Variable(name, symbol, is_state=not is_constant if on_device else identifier in mentioned))
-    return tuple(classified)
+    return mentioned, declared_constant - declared_writable
 
 
 def _identifier(variable: str) -> bytes:

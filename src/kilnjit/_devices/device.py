@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from kilnjit._devices.blocks import Block, HostBlock, round_up
+from kilnjit._devices.blocks import Block, GuardedBlock, HostMapper, round_up
+from kilnjit._devices.launches import Launches
 from kilnjit._model.formats.capture import Manifest, TensorMap
 from kilnjit.errors import CaptureError, Error
 
@@ -26,6 +28,8 @@ class Fault(NamedTuple):
     address: int | None = None  # The address that faulted. Known only for a fault in host code.
     is_write: bool | None = None
     is_clean: bool = False  # True for a catchable failure: an exception or a refused launch.
+    is_timeout: bool = False
+    kernel: str | None = None  # The kernel that was running, if that is known.
 
 
 class MemoryRange(NamedTuple):
@@ -117,6 +121,10 @@ class Device:
         """Copy within one kind of memory, ordered after the earlier work on the stream."""
         ctypes.memmove(destination, source, size)
 
+    def variable_behind(self, library: int, placeholder: int) -> tuple[int, int] | None:
+        """Return the (address, size) of the device variable that a host library's variable stands for, if any."""
+        return None
+
     def read_variable(self, address: int, size: int) -> bytes:
         buffer = ctypes.create_string_buffer(size)
         self.finish()
@@ -154,13 +162,21 @@ class Device:
             buffer = ctypes.create_string_buffer(bytes([byte]) * size, size)
             self.copy_in(memory, address, ctypes.addressof(buffer), size)
 
-    def guarded_block(self, memory: str, size: int) -> Block:
-        """Return a page-aligned block of at least `size` bytes, with guard pages if this memory supports them."""
+    def guarded_block(self, memory: str, size: int, guard_bytes: int) -> Block:
+        """Return a page-aligned block of at least `size` bytes, with guards if this memory supports them."""
         if self.is_host:
-            return HostBlock(size)
+            return GuardedBlock(self._host_mapper, size, guard_bytes)
         size = round_up(size, _UNGUARDED_SLACK_BYTES) + _UNGUARDED_SLACK_BYTES
         start = self.allocate(memory, size + _UNGUARDED_SLACK_BYTES)
         return Block(round_up(start, _UNGUARDED_SLACK_BYTES), size)
+
+    @functools.cached_property
+    def _host_mapper(self) -> HostMapper:
+        return HostMapper()
+
+    @functools.cached_property
+    def launches(self) -> Launches:
+        return Launches()
 
     def fill_scratch_memory(self, byte: int) -> bool:
         """Fill scratch memory that persists between calls, like CUDA shared memory. Return False if there is none."""

@@ -13,6 +13,7 @@ from kilnjit._model.dtypes import dtype_name
 from kilnjit._op.call_arguments import Arguments
 from kilnjit._op.op import BaseOp
 from kilnjit._op.spec import python_name
+from kilnjit._sandbox import tally
 from kilnjit._sandbox.capture import phantoms, sessions
 from kilnjit._sandbox.capture.arguments import describe
 from kilnjit._sandbox.capture.phantoms import Phantom
@@ -41,6 +42,7 @@ def check_if_asked(op: BaseOp, call: JaxCall) -> None:
         return
     if call.is_traced:
         name = op._callee.name
+        tally.count_unchecked(name, "JAX traced it")
         log.warn_once(("traced", name), f"{name} is not checked while JAX traces it. Use jax.disable_jit().")
         return
     args, keywords = with_phantoms(call)

@@ -8,7 +8,7 @@ from kilnjit import _core
 from kilnjit._jax import staging
 from kilnjit._jax.call import JaxCall
 from kilnjit._sandbox.capture import phantoms
-from kilnjit._tune import python_reference
+from kilnjit._tune import random_arrays
 from kilnjit._tune.trials import NEEDS_REAL_DATA
 from kilnjit._tune.tuned_call import OperatorCall
 from kilnjit._tune.tuned_family import TunedFamily
@@ -51,7 +51,7 @@ def _call_to_tune(call: JaxCall, family: TunedFamily) -> OperatorCall:
         are_floats = all(array is None or jnp.issubdtype(array.dtype, jnp.inexact) for array in zeros)
         is_runnable = are_floats and not rules.as_given
         made: dict[int, Any] = {}
-        call = call._replace(inputs=[python_reference.random_like(array, made) for array in zeros])
+        call = call._replace(inputs=[random_arrays.random_like(array, made) for array in zeros])
     arguments = staging.with_phantoms(call)
     inputs = arguments.positional[: len(call.inputs)]
     arrays = [phantom and phantom.array._replace(address=phantoms.new_address()) for phantom in inputs]

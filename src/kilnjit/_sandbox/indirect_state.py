@@ -11,10 +11,12 @@ from kilnjit import _devices
 from kilnjit._cpp.host_image import Definition, HostImage
 from kilnjit._devices.device import MemoryRange
 from kilnjit._model import template_args
-from kilnjit._model.formats.capture import ALIGNMENT, Region, View
+from kilnjit._model.formats.capture import ALIGNMENT, NoteKind, Region, View
 from kilnjit._model.signature import ADDRESS_SIZE
 from kilnjit._sandbox.capture import phantoms
+from kilnjit._sandbox.capture.base_snapshot import BaseSnapshot
 from kilnjit._sandbox.capture.snapshot import RAW_PREFIX, VARIABLE_PREFIX
+from kilnjit._sandbox.host_variables import LiveVariable
 from kilnjit._sandbox.manifests import arguments_and_fields
 from kilnjit._sandbox.staged_call import StagedCall
 from kilnjit._system import elf
@@ -44,10 +46,17 @@ class _StoredAddress(NamedTuple):
     allocation: MemoryRange
 
 
-def stored_addresses(staged: StagedCall) -> list[_StoredAddress]:
+def stored_addresses(staged: BaseSnapshot) -> list[_StoredAddress]:
     """Scan the call's arrays and variables for 64-bit words that are valid addresses in this process."""
     views = [view for view in staged.manifest.views if view.region not in staged.filled_regions]
     return staged.device.within(lambda: [stored for view in views for stored in _addresses_in(view, staged)])
+
+
+def note_stored_addresses(staged: BaseSnapshot) -> None:
+    """Note the arrays that hold addresses, for a call whose addresses are not followed."""
+    tables = {stored.table.name for stored in stored_addresses(staged)}
+    for name in sorted(tables - staged.may_hold_addresses):
+        staged.note(NoteKind.UNFOLLOWED, f"{name} holds addresses, which were not followed.")
 
 
 def follow_addresses(staged: StagedCall) -> tuple[Pointer, ...]:
@@ -71,7 +80,18 @@ def follow_addresses(staged: StagedCall) -> tuple[Pointer, ...]:
 
 
 def add_host_variables(staged: StagedCall) -> None:
-    """Add a region for each global that a host function may use. `Region.symbol` is the global's offset in the .so."""
+    """Add a region for each global that a host function may use."""
+    for variable in reached_variables(staged):
+        # A function's own static may be an "is configured" flag, which must start as false in the sandbox.
+        if variable.is_local:
+            continue
+        if not variable.region.symbol:
+            raise CaptureError(f"it uses the thread-local variable {variable.name}, which another process lacks")
+        staged.add_region(VARIABLE_PREFIX + variable.name, variable.region, variable.address)
+
+
+def reached_variables(staged: StagedCall) -> Iterator[LiveVariable]:
+    """Yield each variable that a host function may use. `Region.symbol` is the variable's offset in the .so."""
     recipe, artifact, entry = staged.origin
     if staged.manifest.launch or not has_variables(artifact):
         return
@@ -84,20 +104,19 @@ def add_host_variables(staged: StagedCall) -> None:
     functions = [node for node, symbol in image.symbol_at.items() if symbol.type == elf.FUNCTION]
     reached_by_others = image.reached_from(node for node in functions if node not in reached)
 
-    def add(variable: Definition, memory: str, address: int) -> None:
-        region = Region(memory, variable.size, symbol=str(variable.node))
-        staged.add_region(VARIABLE_PREFIX + variable.name, region, address)
-
     for variable in image.variables:
         symbol = image.name_of(variable.node).replace("_ZGV", "_Z", 1)  # Treat a static's init flag as the static.
-        # Skip a local static that no other function uses. Such a static may be an "is configured" flag, which must
-        # start as false in the sandbox.
-        is_private = symbol.startswith("_ZZ") and variable.node not in reached_by_others
-        if variable.node not in reached or symbol not in users or is_private:
+        if variable.node not in reached or symbol not in users:
             continue
+        is_local = symbol.startswith("_ZZ") and variable.node not in reached_by_others
         if variable.is_thread_local:
-            raise CaptureError(f"it uses the thread-local variable {variable.name}, which another process lacks")
-        add(variable, "host", _address_of(variable, [item for item in instances if item.meaning == own.meaning]))
+            yield LiveVariable(variable.name, Region("host", variable.size), 0, bytes(variable.size), is_local)
+            continue
+        address = _address_of(variable, [item for item in instances if item.meaning == own.meaning])
+        region = Region("host", variable.size, symbol=str(variable.node))
+        yield LiveVariable(
+            variable.name, region, address, image.elf.value(image.symbol_at[int(variable.node)]), is_local
+        )
 
     if image.device_variables:
         with staged.callable._mirror.around(is_direct=False):  # Syncs the binaries' copies of device variables.
@@ -105,7 +124,8 @@ def add_host_variables(staged: StagedCall) -> None:
         for variable in image.device_variables:
             look_up = functools.partial(own.library.device_variable, int(variable.node))
             if variable.name in names and (place := staged.device.within(look_up)):
-                add(variable, _devices.for_recipe(recipe).memory, place[0])
+                region = Region(_devices.for_recipe(recipe).memory, variable.size, symbol=str(variable.node))
+                yield LiveVariable(variable.name, region, place[0], initial=None, is_local=False)
 
 
 def _address_of(variable: Definition, instances: list[Instance]) -> int:
@@ -118,7 +138,7 @@ def _address_of(variable: Definition, instances: list[Instance]) -> int:
     return next(instance.library.base + int(item.node) for instance, image in images for item in alike(image))
 
 
-def _addresses_in(view: View, staged: StagedCall) -> Iterator[_StoredAddress]:
+def _addresses_in(view: View, staged: BaseSnapshot) -> Iterator[_StoredAddress]:
     start, size = view.span
     span = staged.span(view.region).part(start, size - size % ADDRESS_SIZE)
     is_of_words = view.dtype in ("int64", "uint64", "address", "record") or view.name.startswith(VARIABLE_PREFIX)

@@ -6,6 +6,9 @@ import re
 
 from kilnjit._model.formats.capture import Argument, Manifest, NoteKind, View
 
+RESULT = "the result"  # Names what a call returns, as a parameter's name names an argument.
+GRADIENT = "the gradient of "
+
 
 def views_in(manifest: Manifest, region: int) -> list[View]:
     return [view for view in manifest.views if view.region == region]

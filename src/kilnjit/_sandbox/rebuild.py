@@ -6,6 +6,7 @@ import os
 import re
 
 from kilnjit import _toolchains
+from kilnjit._api import build_files
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._api.program import Program
 from kilnjit._model import relocation, sources
@@ -29,6 +30,20 @@ def load_callable(
     return callable_class(program, name or manifest.name)
 
 
+def build_extension(
+    folder: str, manifest: Manifest, arch: str, edited_source: str | None, lineinfo: bool
+) -> tuple[Manifest, bytes]:
+    """Build a captured torch extension again. Return the manifest and the new binary."""
+    if manifest.symbol:  # A function of `cpp_jit` that kilnjit bound itself.
+        function = load_callable(folder, manifest, arch, edited_source).with_options(lineinfo=lineinfo)
+        origin = function._origin(None)
+        assert origin
+        return manifest._replace(symbol=origin[2].symbol), origin[1].binary
+    origins, options = _sources_and_options(folder, manifest, edited_source)
+    options = options._replace(arch=arch, lineinfo=options.lineinfo or lineinfo)
+    return manifest, build_files.obtain_binary(Sources(origins), "shared", options).artifact.binary
+
+
 def _sources_and_options(folder: str, manifest: Manifest, edited_source: str | None) -> tuple[list[Origin], Options]:
     if not manifest.recipe or len(manifest.sources) != len(manifest.recipe.sources):
         raise CaptureError(f"{folder} has no sources to build from.")
@@ -42,13 +57,25 @@ def _sources_and_options(folder: str, manifest: Manifest, edited_source: str | N
     if edited_source:
         names = [os.path.basename(origin.path) for origin in origins]
         edited_name = os.path.basename(edited_source)
-        index = names.index(edited_name) if edited_name in names else recipe.entry_source
+        index = names.index(edited_name) if edited_name in names else _replaced_by(edited_name, names, manifest)
         original = origins[index]
         # Search for headers in the edited file's folder first, and then in the original file's folder.
         include_dirs = (os.path.dirname(edited_source), os.path.dirname(original.path), *options.include_dirs)
         options = options._replace(include_dirs=include_dirs)
         origins[index] = sources.from_paths(edited_source, original.lang)[0]
     return origins, options
+
+
+def _replaced_by(edited_name: str, names: list[str], manifest: Manifest) -> int:
+    """Return the index of the source that an edited file of another name replaces."""
+    assert manifest.recipe
+    if len(names) == 1 or not manifest.extension:
+        return manifest.recipe.home
+    suffix = os.path.splitext(edited_name)[1]
+    alike = [index for index, name in enumerate(names) if os.path.splitext(name)[1] == suffix]
+    if len(alike) != 1:
+        raise CaptureError(f"give {edited_name} the name of the source that it replaces: {', '.join(names)}.")
+    return alike[0]
 
 
 def build_for_capture(function: Function | Kernel, device: int | None, manifest: Manifest) -> tuple[Manifest, bytes]:

@@ -68,6 +68,7 @@ class RestoredCall:
         self._launch = manifest.launch
         self._loaded = {} if loaded is None else loaded
         self.variable_addresses: dict[int, int] = {}  # By region index, for the binary's global variables.
+        self.library: LoadedLibrary | None = None  # Set for a host function.
         self._callable = None if manifest.is_foreign else self._load()
 
     def allocate(self) -> Memory:
@@ -100,6 +101,7 @@ class RestoredCall:
             self._loaded[artifact.binary] = load(artifact, recipe)
         module = self._loaded[artifact.binary]
         if not self._launch:
+            self.library = module
             self._find_library_variables(module)
             entry = EntryPoint(manifest.name, None, symbol, self._packed_signature())
             function = Prepared(for_function(platform, module, entry, {}))

@@ -17,7 +17,6 @@ class StagedCall(Snapshot):
         # Maps an array's name in the manifest (its view's name) to its name in the `kilnjit.op`.
         self.array_names: dict[str, str] = {name: use.name for name, use in uses.items()}
         self.scratch_views = tuple(name for name, use in uses.items() if use.is_scratch)
-        self.filled_regions: set[int] = set()  # Output regions. They get a fill byte instead of saved contents.
 
         fills = {name: _ZEROS if use.is_zeroed else POISON for name, use in uses.items() if use.is_output}
         regions = list(self.manifest.regions)

@@ -34,6 +34,16 @@ def time_limit(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
+@contextlib.contextmanager
+def time_limit_paused() -> Iterator[None]:
+    """Do not count the block's time against the current `time_limit`."""
+    seconds_left, _ = signal.setitimer(signal.ITIMER_REAL, 0)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, seconds_left)
+
+
 def sample(
     device: Device, call: Callable[[], object], seconds: float, prepare: Callable[[], object] | None, is_cold: bool
 ) -> list[float]:

@@ -106,6 +106,11 @@ class Elf:
                     return list(self._read_symbols(section))
         return []
 
+    def data_symbols(self) -> Iterator[ElfSymbol]:
+        """Yield the variables among `symbols`. This is far quicker, since it does not read the functions' names."""
+        tables = [section for kind in (_SHT_SYMTAB, _SHT_DYNSYM) for section in self.sections if section.type == kind]
+        return self._read_symbols(tables[0], (OBJECT, THREAD_LOCAL)) if tables else iter(())
+
     @property
     def cuda_capability(self) -> int:
         """Return the compute capability that a cubin was built for, such as 90."""
@@ -168,6 +173,13 @@ class Elf:
             offset, type, index, *addend = fields
             yield Relocation(offset, type, symbols[index], addend[0] if addend else None, layout.pack(*fields))
 
+    def imports(self) -> Iterator[tuple[int, str]]:
+        """Yield (offset in the loaded library, symbol) for each place where the loader stores a symbol's address."""
+        for table in self.relocation_tables():
+            if self.sections[table.link].type == _SHT_DYNSYM:
+                relocations = self.relocations_in(table)
+                yield from ((item.offset, item.symbol.name) for item in relocations if not item.addend)
+
     def offset_of_size(self, section: Section) -> int:
         """Return the file offset of the size field in a section's header."""
         (table_offset,) = struct.unpack_from("<Q", self._data, self.start + _E_SHOFF)
@@ -196,12 +208,14 @@ class Elf:
         _, names = headers[names_index]
         return [section._replace(name=self.string(names.offset + name_offset)) for name_offset, section in headers]
 
-    def _read_symbols(self, table: Section) -> Iterator[ElfSymbol]:
+    def _read_symbols(self, table: Section, types: tuple[int, ...] = ()) -> Iterator[ElfSymbol]:
         names_offset = self.sections[table.link].offset
         index_limit = min(len(self.sections), _SHN_LORESERVE)
         for name_offset, info, other, index, value, size in struct.iter_unpack("<IBBHQQ", self.content(table)):
-            name = self.string(names_offset + name_offset)
             binding, symbol_type = divmod(info, 16)  # Each takes four bits.
+            if types and symbol_type not in types:
+                continue
+            name = self.string(names_offset + name_offset)
             section = self.sections[index] if 0 < index < index_limit else None
             yield ElfSymbol(name, symbol_type, binding, other, section, value, size)
 

@@ -63,6 +63,9 @@ class Settings(NamedTuple):
             return True
         raise ArgumentError(f"{name} must be 0 or 1, but is {self.get(name)!r}.")
 
+    def is_off(self, name: str) -> bool:
+        return self.get(name).lower() in _OFF
+
     def number(self, name: str, least: int = 1) -> int | None:
         value = self.get(name)
         if not value:

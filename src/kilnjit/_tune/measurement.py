@@ -9,7 +9,7 @@ import signal
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kilnjit._sandbox import timing
+from kilnjit._sandbox import python_reference, timing
 from kilnjit._sandbox.capture.arguments import describe
 from kilnjit._sandbox.capture.spool import Spool
 from kilnjit._sandbox.comparison.messages import (
@@ -23,7 +23,7 @@ from kilnjit._sandbox.comparison.messages import (
 )
 from kilnjit._sandbox.sandbox import Crashed, Sandbox, TimedOut
 from kilnjit._sandbox.staged_call import StagedCall
-from kilnjit._tune import kinds, python_reference, trials
+from kilnjit._tune import kinds, random_arrays, trials
 from kilnjit._tune.call import Candidate, TunableCall, TuningRules
 from kilnjit._tune.inputs import InputData, Inputs, Survey
 from kilnjit.errors import ArgumentError, CaptureError, LaunchError, LoadError
@@ -149,7 +149,7 @@ class Measurement:
         for address, array in self._made.items():
             place = staged.place_of(address)
             if array is not None and place and place[0] not in written:
-                others.append(python_reference.with_random_floats(self._call, {**self._made, address: None}))
+                others.append(random_arrays.with_random_floats(self._call, {**self._made, address: None}))
         digests = [self._expected_of(call, candidate).digest(self._spool.folder) for call in (probe, *others)]
         return digests[0] in digests[1:]
 
@@ -160,7 +160,7 @@ class Measurement:
             if array := describe(self._call.given_array(name)):
                 self._made[array.address] = None
         try:
-            random = python_reference.with_random_floats(self._call, self._made)
+            random = random_arrays.with_random_floats(self._call, self._made)
         except ArgumentError:  # The operator's `where=` condition rejects the strides of the random arrays.
             return []
         if all(array is None for array in self._made.values()):

@@ -158,6 +158,8 @@ def tune(
     if folder and manifest:
         if manifest.is_foreign:
             raise CaptureError("a Triton-Ascend capture has no source to tune.")
+        if manifest.extension:
+            raise CaptureError("a torch extension's call cannot be tuned. Time an edited source with `kilnjit replay`.")
         capture_folder.check_files(folder, manifest)
         place = _devices.open_captured(manifest, device)
         facts, call = plain_call.facts_of_capture(manifest), CapturedCall(configured, folder, manifest, place)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from kilnjit._model.recipe import Recipe
 
 _LOWEST_ADDRESS = 1 << 22  # No binary is loaded below this address.
+_HIGHEST_ADDRESS = 1 << 56
 
 
 class Instance:
@@ -45,16 +46,19 @@ class Instance:
 
     def note_integer(self, result: Any) -> Any:
         """Return a call's `result` unchanged. If that integer may point into this instance, forbid unloading."""
-        if result >= _LOWEST_ADDRESS and self.may_be_unloaded:
-            self.may_be_unloaded = not _is_mapped(result)
+        if self.may_be_unloaded and may_be_address(result):
+            self.may_be_unloaded = False
         return result
 
 
-def _is_mapped(address: int) -> bool:
+def may_be_address(number: int) -> bool:
+    """Say whether this process has a mapping at `number`. A GPU's memory has one too."""
+    if not _LOWEST_ADDRESS <= number < _HIGHEST_ADDRESS:
+        return False
     import ctypes
     import mmap
 
-    page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+    page = ctypes.c_void_p(number - number % mmap.PAGESIZE)
     return bool(ctypes.CDLL(None).mincore(page, ctypes.c_size_t(1), ctypes.byref(ctypes.c_char())) == 0)
 
 

@@ -12,8 +12,10 @@ from types import ModuleType
 
 from kilnjit import _core
 from kilnjit._api.binary import Binary
+from kilnjit._api.callables import start_observing_if_asked
 from kilnjit._devices.host import loader
 from kilnjit._model.artifact import Artifact
+from kilnjit._sandbox.extension import loaded as loaded_extensions
 from kilnjit._system import counters, threads
 from kilnjit.errors import LoadError
 from kilnjit.torch import _build_folder, _rebuilds, _registrations
@@ -126,6 +128,9 @@ class Extension:
         self.registered_kinds = _registrations.kinds_in(name, binary)
         self.operators = sorted(_registrations.operators() - before) if has_operators else []
         counters.loads.add()
+        self._listed = loaded_extensions.LoadedExtension(name, self.handle, built, binary.recipe, self.operators)
+        start_observing_if_asked()
+        loaded_extensions.add(self._listed)
 
     def module(self) -> ModuleType:
         with _lock.held():
@@ -138,6 +143,8 @@ class Extension:
                 elif "already registered" in str(error):
                     advice = "Bind a class with py::module_local() to load it twice"
                 raise LoadError(f"the extension {self._name} cannot be imported: {error}. {advice}".strip()) from error
+            self._listed.module = self._module
+            loaded_extensions.add(self._listed)
             return self._module
 
     def _import(self) -> ModuleType:
@@ -190,6 +197,7 @@ class Extension:
                 for handle in (packet, *(item for item in vars(packet).values() if hasattr(item, "_overloadpacket"))):
                     handle._op = functools.partial(_refuse_stale, f"{space}::{name}")
         self.is_replaced = True
+        self._listed.operators = ()
 
     def _cannot_unregister(self) -> LoadError:
         return LoadError(

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Mapping
 
 from kilnjit import _core
 from kilnjit._api.binary import Binary
+from kilnjit._devices.host.loader import thread_local_block
 from kilnjit._system.elf import FUNCTION, GLOBAL, THREAD_LOCAL, Elf
 from kilnjit._system.symbol_tables import PROTECTED, UNIQUE, WEAK, Entry, SymbolTable
 from kilnjit._toolchains.host import inline_statics
 
 _GLOBAL_SCOPE = 0  # RTLD_DEFAULT
-_RTLD_DI_TLS_DATA = 10
 
 
 def with_own_symbols(binary: Binary, earlier: Mapping[int, Binary]) -> Binary:
@@ -62,9 +61,7 @@ def _owns(handle: int, name: str, entry: Entry) -> bool:
     address = _core.symbol_address(handle, name)  # Also allocates a thread-local's TLS block, which dlinfo needs.
     if entry.type != THREAD_LOCAL:
         return address == _core.library_base(handle) + entry.value
-    block = ctypes.c_size_t()
-    ctypes.CDLL(None).dlinfo(ctypes.c_void_p(handle), _RTLD_DI_TLS_DATA, ctypes.byref(block))
-    return address == block.value + entry.value
+    return address == thread_local_block(handle) + entry.value
 
 
 def _defined_by_libraries(binary: Binary, names: set[str]) -> set[str]:

@@ -7,7 +7,8 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar, cast
 
 from kilnjit import _core
@@ -19,6 +20,7 @@ from kilnjit._cpp.tokens import code_of
 from kilnjit._model import flags, sources
 from kilnjit._model.options import Options
 from kilnjit._model.sources import Sources
+from kilnjit._sandbox.extension import loaded
 from kilnjit._system import file_state
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit.errors import ArgumentError, LoadError
@@ -111,6 +113,11 @@ class _Stub(_core.Forwarder):
 
     def _arrange(self, /, *args: object, **keywords: object) -> Any:
         """Apply the stub's keywords and defaults, and build the C++ function if this is the first call."""
+        target, arguments = self._resolve(args, keywords)
+        return target(*arguments)
+
+    def _resolve(self, args: Sequence[object], keywords: Mapping[str, object]) -> tuple[Any, list[object]]:
+        """Return the compiled function, and its arguments by position. `kilnjit.check` calls this too."""
         try:
             bound = self.__signature__.bind(*args, **keywords)
         except TypeError as error:
@@ -120,7 +127,7 @@ class _Stub(_core.Forwarder):
             if self._folder not in _builds:
                 _builds.setdefault(self._folder, (self._folder.stamps(), _build(self._folder)))
             self._target = _builds[self._folder][1](self._name)
-        return self._target(*bound.args, *bound.kwargs.values())
+        return self._target, [*bound.args, *bound.kwargs.values()]
 
     def __reduce__(self) -> str:
         return str(vars(self)["__qualname__"])
@@ -162,11 +169,19 @@ def _by_signature(program: Program, name: str) -> Callable[..., Any]:
     function = Function(program, name)
     signature = program.resolve(name, False)[1].signature
     # If the C++ function takes torch's types, the entry point is a factory that returns a pybind11 wrapper for it.
-    if signature and signature.result.text == "kilnjit_pybind_function*":
-        import ctypes
+    if not (signature and signature.result.text == "kilnjit_pybind_function*"):
+        return function
+    import ctypes
 
-        return cast(Callable[..., Any], ctypes.cast(function(), ctypes.py_object).value)
-    return function
+    wrapper = ctypes.cast(function.bind()._run(), ctypes.py_object).value  # `_run` hides the factory from captures.
+    assert function._loaded
+    binary, entry = function._loaded
+    assert binary.instance
+    extension = loaded.LoadedExtension(name, binary.instance.library.handle, binary.artifact, binary.recipe)
+    extension.module = SimpleNamespace(**{name: wrapper})
+    extension.factory = entry.symbol
+    loaded.add(extension)
+    return cast(Callable[..., Any], wrapper)
 
 
 def _from_extension(extension: _modules.Extension, has_module: bool, where: str, name: str) -> Callable[..., Any]:

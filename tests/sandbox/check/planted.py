@@ -189,22 +189,20 @@ static void atomicAdd(float* at, float value) { *at += value; }
 """
 
 
-def _source(case, device):
+def source(case, device, name):
     if device == "cuda":
         indices = "const int t = threadIdx.x, b = blockIdx.x, i = b * blockDim.x + t;"
-        return f"template <bool BUG> __global__ void {case.name}({case.parameters}) {{\n{indices}\n{case.body}\n}}"
+        return f"template <bool BUG> __global__ void {name}({case.parameters}) {{\n{indices}\n{case.body}\n}}"
     loops = f"for (int b = 0; b < {case.grid}; ++b) for (int t = 0, i = b * {BLOCK}; t < {BLOCK}; ++t, ++i)"
     body = case.host_body or f"{loops} {{\n{case.body}\n}}"
-    return f"template <bool BUG> void {case.name}({case.parameters}) {{\n{body}\n}}"
+    return f"template <bool BUG> void {name}({case.parameters}) {{\n{body}\n}}"
 
 
 def library(device):
-    source = "\n".join(_source(case, device) for case in CASES)
-    return (
-        kj.inline(source, "cuda", name="planted")
-        if device == "cuda"
-        else kj.inline(HOST_PRELUDE + source, name="planted")
-    )
+    text = "\n".join(source(case, device, case.name) for case in CASES)
+    if device == "cuda":
+        return kj.inline(text, "cuda", name="planted")
+    return kj.inline(HOST_PRELUDE + text, name="planted")
 
 
 def operator(lib, case, device, is_faulty):

@@ -209,8 +209,8 @@ def test_right_code_that_depends_on_this_process_gets_no_finding():
         "int width = 99; void narrow() { width = 8; } void fill(float* y) { for (int i = width; i--;) y[i] = 1; }"
     )
     lib.narrow()
-    with pytest.raises(kj.CaptureError, match=r"wrote past the end of 'y'.*variables start afresh"):
-        kj.check(lib.fill, floats(8))
+    assert kj.check(lib.fill, floats(8))
+    assert named(kj.check(lib.fill, floats(7))) == [("overrun", "y", 7)]
     table = np.array([4096], "uint64")
     with pytest.raises(kj.CaptureError, match=r"SIGSEGV.*raw address"):
         kj.check(kj.inline("int get(void* table) { return **(int**)table; }").get, kj.pointer(table.ctypes.data))

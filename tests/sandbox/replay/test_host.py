@@ -247,7 +247,7 @@ def test_a_damaged_capture_is_refused_by_name(mixed, tmp_path):
         ("input-0.bin", b"", "input-0.bin is damaged: it has 0 bytes"),
         ("input-0.bin", (folder / "input-0.bin").read_bytes()[::-1], "input-0.bin is damaged: it fails its checksum"),
         ("manifest.json", text[:100], "manifest.json is damaged"),
-        ("manifest.json", text.replace('"format": 2', '"format": 3'), "format 3.*Upgrade"),
+        ("manifest.json", text.replace('"format": 2', '"format": 4'), "format 4.*Upgrade"),
         ("manifest.json", text.replace('"input-0.bin"', '"../x"'), "leads out of the capture"),
     ):
         copy = shutil.copytree(folder, tmp_path / "copy", dirs_exist_ok=True)

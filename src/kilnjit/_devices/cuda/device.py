@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
 
 from kilnjit import _core
-from kilnjit._devices.blocks import Block
-from kilnjit._devices.cuda import driver
-from kilnjit._devices.cuda.blocks import GpuBlock, Mapper
+from kilnjit._devices.blocks import Block, GuardedBlock
+from kilnjit._devices.cuda import driver, runtime
+from kilnjit._devices.cuda.blocks import GpuMapper
+from kilnjit._devices.cuda.launches import CudaLaunches
 from kilnjit._devices.cuda.ptx_kernels import Comparer, SharedMemoryFiller
 from kilnjit._devices.cuda.timer import EventTimer
 from kilnjit._devices.device import Device, Fault, MemoryRange, T
@@ -18,8 +19,7 @@ from kilnjit._model.formats.capture import TensorMap
 from kilnjit._toolchains.cuda import targets
 from kilnjit.errors import CaptureError, LaunchError, LoadError
 
-# Flags from cuda.h. They are verified by the tests' fake driver, which is compiled against that header.
-MEMHOSTALLOC_DEVICEMAP = 2
+# A flag from cuda.h. It is verified by the tests' fake driver, which is compiled against that header.
 MEM_ATTACH_GLOBAL = 1
 
 _INTERLEAVE_NONE = 0
@@ -37,8 +37,7 @@ class Gpu(Device):
         super().__init__(index, stream)
         self._allocations: list[tuple[str, int]] = []
         self._timer: EventTimer | None = None
-        self._blocks: list[Block] = []
-        self._mapper: Mapper | None = None
+        self._mapper: GpuMapper | None = None
 
     def name(self) -> str:
         return f"{driver.device_name(self.index)} (sm_{driver.capability(self.index)})"
@@ -91,11 +90,8 @@ class Gpu(Device):
         self._timer = None
         try:
             self.finish()
-            while self._blocks:
-                self._blocks.pop().close()
             if self._mapper:
-                self._mapper.close()
-                self._mapper = None
+                self._mapper.release_far_chunk()
             while self._allocations:
                 memory, address = self._allocations.pop()
                 driver.call("cuMemFreeHost" if memory == "host" else "cuMemFree_v2", c_uint64(address))
@@ -108,7 +104,7 @@ class Gpu(Device):
         byte_count = c_size_t(size or 1)
         try:
             if memory == "host":  # The device sees this memory at the same address.
-                driver.call("cuMemHostAlloc", byref(address), byte_count, MEMHOSTALLOC_DEVICEMAP)
+                driver.call("cuMemHostAlloc", byref(address), byte_count, driver.MEMHOSTALLOC_DEVICEMAP)
             elif memory == "managed":
                 driver.call("cuMemAllocManaged", byref(address), byte_count, MEM_ATTACH_GLOBAL)
             else:
@@ -133,6 +129,9 @@ class Gpu(Device):
     def copy_within(self, memory: str, destination: int, source: int, size: int) -> None:
         driver.call("cuMemcpyAsync", c_uint64(destination), c_uint64(source), c_size_t(size), c_void_p(self.stream))
 
+    def variable_behind(self, library: int, placeholder: int) -> tuple[int, int] | None:
+        return runtime.find_variable(library, placeholder)
+
     def time_calls(
         self, call: Callable[[], object], count: int, prepare: Callable[[], object] | None, is_cold: bool
     ) -> list[float]:
@@ -146,12 +145,15 @@ class Gpu(Device):
         elif size:
             driver.call("cuMemsetD8Async", c_uint64(address), byte, c_size_t(size), c_void_p(self.stream))
 
-    def guarded_block(self, memory: str, size: int) -> Block:
+    def guarded_block(self, memory: str, size: int, guard_bytes: int) -> Block:
         if memory != "cuda":
-            return super().guarded_block(memory, size)
-        self._mapper = self._mapper or Mapper(self.index)
-        self._blocks.append(GpuBlock(self._mapper, size))
-        return self._blocks[-1]
+            return super().guarded_block(memory, size, guard_bytes)
+        self._mapper = self._mapper or GpuMapper(self.index)
+        return GuardedBlock(self._mapper, size, guard_bytes)
+
+    @functools.cached_property
+    def launches(self) -> CudaLaunches:
+        return CudaLaunches()
 
     def fill_scratch_memory(self, byte: int) -> bool:
         if self._filler:
@@ -169,7 +171,8 @@ class Gpu(Device):
         status = driver.context_status()
         if not status:
             return None
-        return Fault(driver.status_text(status), is_bad_address=status == driver.ERROR_ILLEGAL_ADDRESS)
+        is_bad_address = status == driver.ERROR_ILLEGAL_ADDRESS
+        return Fault(driver.status_text(status), is_bad_address, kernel=self.launches.running())
 
     def prepare_to_compare(self) -> None:
         _ = self._comparer

@@ -27,9 +27,7 @@ class CudaLibrary(LoadedLibrary):
     def device_variable(self, offset: int) -> tuple[int, int] | None:
         from kilnjit._devices.cuda import runtime
 
-        with contextlib.suppress(runtime.RuntimeFailure):
-            return runtime.variable(self.handle, self.base + offset)
-        return None
+        return runtime.find_variable(self.handle, self.base + offset)
 
 
 def _preload(artifact: Artifact, library: str) -> None:

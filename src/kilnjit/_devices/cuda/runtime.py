@@ -37,6 +37,16 @@ def variable(library: int, host_symbol: int) -> tuple[int, int]:
     return address.value or 0, size.value
 
 
+def find_variable(library: int, host_symbol: int) -> tuple[int, int] | None:
+    """Do as `variable` does, but return None if the symbol is not a device variable's placeholder."""
+    if not _core.symbol_address(library, "cudaGetSymbolAddress"):
+        return None
+    try:
+        return variable(library, host_symbol)
+    except RuntimeFailure:
+        return None
+
+
 def _ask(library: int, name: str, answer: c_void_p | c_size_t, host_symbol: int) -> None:
     with driver.allowed_during_capture():
         status = _Question(_core.symbol_address(library, name))(byref(answer), host_symbol)

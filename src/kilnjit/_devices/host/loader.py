@@ -14,6 +14,7 @@ from kilnjit.errors import LaunchError, LoadError, MissingSymbolError
 
 # This matches "/lib/libstdc++.so.6: version `GLIBCXX_3.4.32' not found".
 _MISSING_CPP_LIBRARY_VERSION = r"(\S+): version `((?:GLIBCXX|CXXABI)_[\d.]+)' not found"
+_RTLD_DI_TLS_DATA = 10
 
 _serials = itertools.count(1)
 _loading = threads.Lock()
@@ -28,7 +29,7 @@ class LoadedLibrary:
     """A loaded shared library. Deleting this object does not unload the library, whose code may still be called."""
 
     def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
-        self.handle = open_library(artifact, recipe).handle
+        self.handle, self.file = open_library(artifact, recipe)
 
     @property
     def base(self) -> int:
@@ -58,6 +59,15 @@ class LoadedLibrary:
         # cudaError_t codes differ from the driver's. To name one, use the CUDA runtime that this library links.
         runtime_user = self.handle if signature.result.text == "cudaError_t" else None
         return LaunchError(f"{signature}\n  returned {driver.status_text(status, runtime_user)}.")
+
+
+def thread_local_block(handle: int) -> int:
+    """Return the address of this thread's copy of a library's thread-local variables, or 0 if there is none yet."""
+    import ctypes
+
+    block = ctypes.c_size_t()
+    ctypes.CDLL(None).dlinfo(ctypes.c_void_p(handle), _RTLD_DI_TLS_DATA, ctypes.byref(block))
+    return block.value
 
 
 def open_library(artifact: Artifact, recipe: Recipe, prefer_file: bool = False) -> Opened:

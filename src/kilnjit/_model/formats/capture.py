@@ -13,7 +13,8 @@ from kilnjit._model.signature import ADDRESS_SIZE, Type
 from kilnjit._system.paths import is_inside
 
 FORMAT = 2
-READABLE_FORMATS = (1, 2)  # Version 1 lacks only the `fields` of an argument.
+EXTENSION_FORMAT = 3  # For a call of a torch extension, which a reader of version 2 would misread.
+READABLE_FORMATS = (1, 2, 3)  # Version 1 lacks only the `fields` of an argument.
 MANIFEST_NAME = "manifest.json"
 SOURCES = "sources"  # The capture's folder for the user's source files.
 TRITON_MANIFEST_NAME = "kernel_info.json"  # A capture made by Triton-Ascend has this file, not MANIFEST_NAME.
@@ -115,6 +116,7 @@ class Argument(NamedTuple):
     type: str
     # "value", "address", "tensor_map", "stream" or "ffts". For an "address", the first 8 bytes of `packed` are a
     # pointer. An "ffts" argument is an Ascend NPU's control address, which the NPU supplies during the replay.
+    # An extension's arguments are of the kind "python". They are only shown: `StoredExtension.call` has their values.
     kind: str
     packed: str  # The bytes that C++ receives, in hex.
     align: int = 1
@@ -157,6 +159,27 @@ class StoredType(NamedTuple):
         return Type(**self._asdict())
 
 
+class ResultValue(NamedTuple):
+    """A result, or a part of one, that is not an array."""
+
+    name: str
+    type: StoredType
+    text: str | None  # None if the value cannot be compared.
+
+
+class StoredExtension(NamedTuple):
+    """What a call of a torch extension needs, besides its binary and its memory."""
+
+    name: str
+    function: str  # An attribute's path in the module, such as "ops.add", or an operator, such as "ns::add.Tensor".
+    call: str  # The arguments and torch's settings, pickled, in hex. A tensor is stored as the name of its view.
+    path: str = ""  # For an installed library, whose file is used where it lies. It has no recipe.
+    pinned: tuple[int, ...] = ()  # The regions that are pinned host memory.
+    # Each tensor among the arguments and the results after the call, as a contiguous array in the file `output`.
+    outputs: tuple[View, ...] = ()
+    values: tuple[ResultValue, ...] = ()
+
+
 class NoteKind(enum.StrEnum):
     """The category of an entry in `Manifest.notes`."""
 
@@ -188,6 +211,13 @@ class Manifest(NamedTuple):
     returned: str | None = None  # The call's result as text, or its error.
     note_kinds: tuple[str, ...] = ()  # The NoteKind of each note.
     success: int | None = None  # If set, the function returns a status code, and only this value means success.
+    extension: StoredExtension | None = None
+    # The variables that had changed before the call, but were not saved. A FRESH_STATE note names them.
+    unsaved: tuple[Region, ...] = ()
+
+    @property
+    def format(self) -> int:
+        return EXTENSION_FORMAT if self.extension else FORMAT
 
     @property
     def platform(self) -> str:
@@ -205,7 +235,8 @@ class Manifest(NamedTuple):
     def blobs(self) -> Iterator[Blob]:
         yield self.binary
         yield from (region.input for region in self.regions if region.input)
-        yield from (view.output for view in self.views if view.output)
+        outputs = self.extension.outputs if self.extension else ()
+        yield from (view.output for view in (*self.views, *outputs) if view.output)
 
 
 def stored_target(platform: str, is_kernel: bool) -> str:
@@ -241,12 +272,25 @@ def _check(manifest: Manifest) -> None:
     _check_result(manifest)
     for region in manifest.regions:
         _check_region(region)
-        if region.symbol and not manifest.launch:
+        if region.symbol and not (manifest.launch or manifest.extension):
             raise ValueError("it saves a global variable for a host function, but only kernels can have such a region")
     for view in manifest.views:
         _check_view(view, manifest.regions)
+    if manifest.extension:
+        _check_extension(manifest.extension)
+        return
+    if manifest.unsaved:
+        raise ValueError("it lists unsaved variables, but only an extension's capture can")
     for argument in manifest.arguments:
         _check_argument(argument, manifest.regions)
+
+
+def _check_extension(extension: StoredExtension) -> None:
+    if extension.path or not bytes.fromhex(extension.call):
+        raise ValueError("its extension has no binary or no arguments")
+    for view in extension.outputs:
+        if not (view.output and view.is_dense and view.span == (0, view.output.size)):
+            raise ValueError(f"{view.name} does not match the size of its output file")
 
 
 def _check_paths(manifest: Manifest) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kilnjit import _core, _devices
@@ -65,10 +65,10 @@ def describe(value: object) -> Array | None:
 
 
 class ArgumentReader:
-    def __init__(self, device: Device, is_kernel: bool) -> None:
+    def __init__(self, device: Device, is_kernel: bool, note: Callable[[NoteKind, str], None]) -> None:
         self._device = device
         self._is_kernel = is_kernel
-        self.notes: dict[str, NoteKind] = {}  # Messages for the user about what the capture lacks.
+        self.note = note
         self.views: list[UnplacedView] = []
         self.may_hold_addresses: set[str] = set()  # Names of the arrays whose elements may be pointers.
         self._string_buffers: list[object] = []  # Copies of string arguments, kept alive until they are saved.
@@ -94,9 +94,6 @@ class ArgumentReader:
                 memory = (ctypes.c_uint8 * struct_sizes[index]).from_address(int.from_bytes(packed, "little"))
                 arguments.append(self._describe_argument(name, type._replace(dtype="byte"), memory, packed))
         return arguments
-
-    def note(self, kind: NoteKind, text: str) -> None:
-        self.notes[text] = kind
 
     def _describe_struct(
         self, name: str, type: Type, packed: bytes, given_fields: Sequence[tuple[Field, Any, bytes]]

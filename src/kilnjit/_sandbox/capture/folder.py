@@ -12,7 +12,6 @@ import zlib
 from kilnjit import _devices
 from kilnjit._model.formats import json_data
 from kilnjit._model.formats.capture import (
-    FORMAT,
     MANIFEST_NAME,
     READABLE_FORMATS,
     TRITON_MANIFEST_NAME,
@@ -26,7 +25,7 @@ from kilnjit.errors import CaptureError
 
 
 def write(folder: str, manifest: Manifest) -> None:
-    text = json.dumps({"format": FORMAT, **json_data.of(manifest)}, indent=1)
+    text = json.dumps({"format": manifest.format, **json_data.of(manifest)}, indent=1)
     scratch.write_whole(f"{folder}/{MANIFEST_NAME}", text.encode())
 
 
@@ -40,9 +39,8 @@ def read(folder: str) -> Manifest:
         return _read_foreign(folder)
     data = read_json(path)
     if data.get("format") not in READABLE_FORMATS:
-        raise CaptureError(
-            f"{folder} has capture format {data.get('format')!r}, but this kilnjit reads {FORMAT}. Upgrade kilnjit."
-        )
+        problem = f"has capture format {data.get('format')!r}, but this kilnjit reads up to {READABLE_FORMATS[-1]}"
+        raise CaptureError(f"{folder} {problem}. Upgrade kilnjit.")
     try:
         manifest = from_json(data)
         if any(region.memory not in _devices.for_memory(region.memory).memories for region in manifest.regions):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import fnmatch
+import importlib
 import itertools
 import os
 import re
@@ -16,11 +17,14 @@ from pathlib import Path
 from typing import Any
 
 from kilnjit import _core
+from kilnjit._sandbox.capture.base_snapshot import BaseSnapshot
 from kilnjit._sandbox.capture.snapshot import Snapshot
+from kilnjit._sandbox.extension import watching
+from kilnjit._sandbox.extension.functions import ExtensionCall
 from kilnjit._sandbox.manifests import base_name
 from kilnjit._system import log, scratch, settings, threads
 from kilnjit._system.paths import StrPath, absolute_path
-from kilnjit.errors import ArgumentError, CaptureError, CheckError, Error, LaunchError
+from kilnjit.errors import ArgumentError, CaptureError, Error, LaunchError
 
 DEFAULT_SIZE = "10G"
 _MAX_LABEL_LENGTH = 80  # A folder's name keeps this many characters from the end of the function's name.
@@ -28,10 +32,12 @@ _MAX_NAMES_IN_WARNING = 10
 
 __tracebackhide__ = True  # Hide this module's frames from pytest's tracebacks.
 
+ObservedCall = _core.Step | ExtensionCall
+
 _lock = threads.Lock()
 _open_sessions: list[Captures] = []  # Only the last one receives calls.
 _environment_session: Captures | None = None
-guard: Callable[[_core.Step], None] | None = None  # Checks each call before it runs. Set by `guard_calls`.
+guard: Callable[[ObservedCall], None] | None = None  # Checks each call before it runs. Set by `guard_calls`.
 
 
 class Captures:
@@ -57,34 +63,39 @@ class Captures:
         self._has_matched = False
         self._unmatched_names: set[str] = set()
 
-    def _observe(self, step: _core.Step) -> Any:
-        """Run a call, and capture it if it passes the filters. The C++ core routes every call to this method."""
+    def _observe(self, call: ObservedCall) -> Any:
+        """Run a call, and capture it if it passes the filters. Every call is routed to this method."""
         if self._left_to_save == 0:
-            return _run(step)
-        started = self._save_inputs(step)
+            return _run(call)
+        started = self._save_inputs(call)
         if started is None:
-            return _run(step)
+            return _run(call)
         snapshot, folder = started
         try:
-            result = _run(step)
-        except (LaunchError, CheckError) as error:
+            result = _run(call)
+        except Exception as error:
             with contextlib.suppress(OSError):
                 snapshot.save_failure(folder, error)
             raise
         self._save_outputs(snapshot, folder, result)
         return result
 
-    def _save_inputs(self, step: _core.Step) -> tuple[Snapshot, str] | None:
+    def _save_inputs(self, call: ObservedCall) -> tuple[BaseSnapshot, str] | None:
         """Start a capture, and return its snapshot and folder. Return None if the call is unwanted or saving fails."""
         name = "a call"
         folder = None
         is_wanted = False
         try:
-            snapshot = Snapshot(step)
-            name = snapshot.manifest.name
+            snapshot: BaseSnapshot | None = None
+            if isinstance(call, ExtensionCall):
+                name = call.function.name
+            else:
+                snapshot = Snapshot(call)
+                name = snapshot.manifest.name
             is_wanted = self._matches(name) and self._count_call()
             if not is_wanted:
                 return None
+            snapshot = snapshot or _snapshot_of_extension(call)
             self._reserve(snapshot.prepare())
             folder = self._new_folder(name)
             snapshot.save_inputs(folder)
@@ -99,10 +110,12 @@ class Captures:
             return None
         return snapshot, folder
 
-    def _save_outputs(self, snapshot: Snapshot, folder: str, result: object) -> None:
+    def _save_outputs(self, snapshot: BaseSnapshot, folder: str, result: object) -> None:
         try:
             try:
                 snapshot.save_outputs(folder, result)
+                with _lock.held():
+                    self._bytes_left -= snapshot.unforeseen_bytes
             except LaunchError as error:
                 # Synchronizing exposed a device fault. Do not raise: the program will see it later, as usual.
                 snapshot.save_failure(folder, error)
@@ -200,21 +213,28 @@ def start_from_environment() -> None:
         _update_observer()
 
 
-def guard_calls(function: Callable[[_core.Step], None]) -> None:
+def guard_calls(function: Callable[[ObservedCall], None]) -> None:
     """Run `function` before each C++ call, but after its inputs are captured. `function` may raise to stop the call."""
     global guard
     guard = function
     _update_observer()
 
 
-def _run(step: _core.Step) -> Any:
+def _run(call: ObservedCall) -> Any:
     if guard:
-        guard(step)
-    return step._run()
+        guard(call)
+    return call._run()
+
+
+def _snapshot_of_extension(call: ObservedCall) -> BaseSnapshot:
+    module = importlib.import_module("kilnjit._sandbox.extension.snapshot")  # It imports torch.
+    snapshot: BaseSnapshot = module.ExtensionSnapshot(call)
+    return snapshot
 
 
 def _update_observer() -> None:
+    observer: Callable[[ObservedCall], Any] | None = _run if guard else None
     if _open_sessions:
-        _core.observe(_open_sessions[-1]._observe)
-    else:
-        _core.observe(_run if guard else None)
+        observer = _open_sessions[-1]._observe
+    _core.observe(observer)
+    watching.observe(observer)

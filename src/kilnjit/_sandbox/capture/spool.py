@@ -41,6 +41,11 @@ class Spool:
             problem = f"the call's arrays cannot be copied to {self._parent}: {error.strerror}"
             raise CaptureError(f"{problem}. Set TMPDIR to use another folder.") from None
 
+    def new_path(self) -> str:
+        """Return the path of a new, empty file. Other processes can open it too."""
+        with self.new_file() as (name, _):
+            return f"{self.folder}/{name}"
+
     def write(self, data: bytes) -> Blob:
         with self.new_file() as (name, file):
             file.write(data)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
+
 from kilnjit import _core
 from kilnjit._cpp import templates
 from kilnjit._model.formats.capture import Argument, Manifest
+from kilnjit._sandbox import tally
 from kilnjit._sandbox.capture import sessions
-from kilnjit._sandbox.check.check import check_staged
-from kilnjit._sandbox.manifests import arguments_and_fields
+from kilnjit._sandbox.check.check import check_extension, check_staged
+from kilnjit._sandbox.extension.functions import ExtensionCall
+from kilnjit._sandbox.manifests import arguments_and_fields, base_name
 from kilnjit._sandbox.staged_call import StagedCall
 from kilnjit._system import log, settings
 from kilnjit.errors import CaptureError, CheckError
@@ -17,34 +21,49 @@ __tracebackhide__ = True  # Hide this module's frames from pytest's tracebacks.
 _VECTOR_BYTES = 16  # Kernels often take a vectorised path if an address is a multiple of this.
 
 _passed: set[object] = set()
+_refused: dict[object, str] = {}  # Why each of these calls could not be checked.
 
 
 def start() -> None:
     sessions.guard_calls(_guard)
 
 
-def _guard(step: _core.Step) -> None:
+def _guard(call: _core.Step | ExtensionCall) -> None:
     """Check a call before it runs, and raise a CheckError if the check finds a bug."""
     environment = settings.read()
     checks_all = environment.get("KILNJIT_CHECK") == "all"
     if not (checks_all or environment.switch("KILNJIT_CHECK")):
         return
-    identity = None
+    name = call.function.name if isinstance(call, ExtensionCall) else base_name(call._describe()["signature"].name)
+    identity = staged = None
     try:
-        staged = StagedCall(step, follows_raw_addresses=True)
-        identity = _identity(staged.manifest)
+        if isinstance(call, ExtensionCall):
+            identity = importlib.import_module("kilnjit._sandbox.extension.snapshot").identity_of(call)
+        else:
+            staged = StagedCall(call, follows_raw_addresses=True)
+            identity = _identity(staged.manifest)
         if identity in _passed and not checks_all:
+            tally.count_repeat()
             return
-        checked = check_staged(staged)
+        if identity in _refused and not checks_all:
+            tally.count_unchecked(name, _refused[identity])
+            return
+        checked = check_staged(staged) if staged else check_extension(call)  # type: ignore[arg-type]
     except CaptureError as error:
-        log.warn_once((repr(step), str(error)), f"a call of {step._describe()['signature']} was not checked: {error}")
-    else:
-        if not checked and checked._fails_cleanly:
-            return  # The real call will raise the same error. Check again next time: other data may not raise it.
-        if not checked:
-            raise CheckError(repr(checked), findings=checked.findings)
-        for text in checked.unchecked:
-            log.warn_once((checked.signature, text), f"in {checked.signature}, this was not checked: {text}.")
+        reason = str(error).rstrip(".")
+        if identity:
+            _refused[identity] = reason
+        tally.count_unchecked(name, reason)
+        log.warn_once((name, reason), f"a call of {name} was not checked: {reason}.")
+        return
+    if checked._fails_cleanly:  # The real call should raise the same error. With other data it may not, so retry then.
+        tally.count_unchecked(name, checked.findings[0].message)
+        return
+    tally.count_checked(name, checked.unchecked)
+    if not checked:
+        raise CheckError(repr(checked), findings=checked.findings)
+    for text in checked.unchecked:
+        log.warn_once((checked.signature, text), f"in {checked.signature}, this was not checked: {text}.")
     _passed.add(identity)
 
 

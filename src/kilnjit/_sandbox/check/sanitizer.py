@@ -8,9 +8,10 @@ from pathlib import Path
 
 from kilnjit import _devices
 from kilnjit._model.formats.capture import Manifest
-from kilnjit._sandbox.check.verdict import Checked
+from kilnjit._sandbox.check.checked import Checked
+from kilnjit._sandbox.extension.functions import WITHOUT_CACHING_ALLOCATOR
 from kilnjit._sandbox.replay.messages import ReplayRequest
-from kilnjit._sandbox.replay.replay import run_in
+from kilnjit._sandbox.replay.replay import program_for, run_in
 from kilnjit._sandbox.sandbox import Sandbox
 from kilnjit._system import scratch, settings
 from kilnjit.errors import ToolchainError
@@ -21,7 +22,8 @@ _TOOLS = {"overrun": "memcheck", "underrun": "memcheck", "fault": "memcheck", "n
 
 
 def with_offer(checked: Checked, manifest: Manifest, folder: str | None) -> Checked:
-    if not (_tool_for(checked) and _find(manifest)):
+    is_located = all(finding.location for finding in checked.findings)
+    if is_located or checked._fails_cleanly or not (manifest.recipe and _tool_for(checked) and _find(manifest)):
         return checked
     command = f"`kilnjit check {shlex.quote(folder) if folder else 'FOLDER'} --sanitize`"
     advice = f"To find the source line, {'run' if folder else 'capture the call and run'} {command}."
@@ -38,7 +40,8 @@ def run(folder: str, manifest: Manifest, device_index: int, checked: Checked) ->
         report.touch()
         options = ["--tool", _tool_for(checked) or "memcheck", "--print-limit", str(_MAX_REPORTS)]
         wrapper = [program, *options, "--show-backtrace", "device", "--log-file", str(report)]
-        with Sandbox("kilnjit._sandbox.replay.child", manifest.platform, device_index, wrapper) as sandbox:
+        with Sandbox(program_for(manifest), manifest.platform, device_index, wrapper) as sandbox:
+            sandbox.variables = WITHOUT_CACHING_ALLOCATOR
             run_in(sandbox, ReplayRequest(folder, is_sanitized=True), settings.DEFAULT_TIMEOUT)
         return report.read_text(errors="replace")
 

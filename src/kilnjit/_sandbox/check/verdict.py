@@ -2,113 +2,232 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import dataclasses
+import os
+import re
+import signal
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from kilnjit._devices.device import Fault
-from kilnjit._model.formats.capture import Manifest, NoteKind
+from kilnjit._model.formats.capture import ALIGNMENT, Manifest, NoteKind
 from kilnjit._sandbox import timing
 from kilnjit._sandbox.capture.snapshot import RAW_PREFIX
+from kilnjit._sandbox.capture.spool import Spool
 from kilnjit._sandbox.check import runs
-from kilnjit._sandbox.check.messages import CheckOutcome, CheckRequest, Finding
-from kilnjit._sandbox.manifests import base_name, notes_of
+from kilnjit._sandbox.check.checked import Checked
+from kilnjit._sandbox.check.messages import CheckOutcome, CheckRequest, Finding, Progress, SavedOutputs
+from kilnjit._sandbox.check.mismatches import Mismatches
+from kilnjit._sandbox.check.wording import Wording
+from kilnjit._sandbox.manifests import notes_of
 from kilnjit._sandbox.sandbox import Crashed, Sandbox, TimedOut
 from kilnjit._system import settings
 from kilnjit.errors import CaptureError
 
 DEFAULT_TIMEOUT_SECONDS = 10
-_SETUP_SECONDS = 120
-_MAX_RUNS_PER_REGION = 12
+_SETUP_SECONDS = 600  # For loading, and for compiling the kernels that were left for their first use.
+_MAX_RUNS = 40  # Enough for a request whose every run takes a good part of the time limit.
+_VECTOR_ALIGNMENT = 16
+_MAX_REMEMBERED = 1024
+_MAX_LOG_CHARACTERS = 1 << 20
+_OTHER_STATES = ("7b", "00")  # Bytes to fill the unsaved variables with.
+# Matches "k.cu:12: void f(int): Assertion `n > 0' failed". A device's message ends the condition with a backtick.
+_ASSERTION = r"([^:\s][^:]*):(\d+): .*Assertion `(.*)['`] failed"
+
+# The alignment that each recent call needs, if it needs one. On a GPU, finding that out costs a context.
+_alignments: dict[object, tuple[int, str]] = {}
 
 
-@dataclass(frozen=True)
-class Checked:
-    """The outcome of a check. The object is falsy if there are `findings`, which are the bugs that the check found.
-
-    `remarks` are observations that need not be bugs. `unchecked` lists what the check could not cover.
-    """
-
-    signature: str
-    findings: tuple[Finding, ...] = ()
-    remarks: tuple[str, ...] = ()
-    unchecked: tuple[str, ...] = ()
-    advice: str = ""
-    _fails_cleanly: bool = False  # The only finding is an error that the real call would raise anyway.
-
-    def __bool__(self) -> bool:
-        return not self.findings
-
-    def __repr__(self) -> str:
-        lines = [*map(str, self.findings)] or ["no findings"]
-        lines += [f"remark: {text}" for text in self.remarks]
-        lines += [f"not checked: {text}" for text in self.unchecked]
-        return "\n  ".join([self.signature, *lines, *filter(None, [self.advice])])
+class SavedCall(NamedTuple):
+    manifest: Manifest
+    folder: str
+    scratch_views: tuple[str, ...] = ()
+    timeout: float | None = None
+    # Compares the call's outputs with a reference's.
+    compare: Callable[[SavedOutputs, Wording], Mismatches] | None = None
 
 
-def check_saved_call(sandbox: Sandbox, manifest: Manifest, folder: str, scratch_views: tuple[str, ...] = ()) -> Checked:
-    timeout = settings.read().number("KILNJIT_CHECK_TIMEOUT") or DEFAULT_TIMEOUT_SECONDS
-    request = CheckRequest(folder, manifest, scratch_views, min(timeout, timing.MAX_LIMIT_SECONDS))
-    doubts = _doubts(manifest)
-    unchecked = list(doubts)
-    outcome = _examine(sandbox, request)
-    if outcome.fault and (not outcome.placement or outcome.placement.is_exact):
-        # Placing an array right against a guard page misaligns it, which can break a correct call. Retry it aligned.
-        text = outcome.fault.text
-        outcome = _examine(sandbox, request._replace(tries_exact=False))
-        if not outcome.fault:
-            unchecked.append(f"small unused overreads. That test needs less aligned arrays, on which the call {text}")
-    unchecked += outcome.unchecked
+class _Examined(NamedTuple):
+    checked: Checked
+    fault: Fault | None
 
-    # Keep the first finding for each array and kind. A stray write is listed before the fault that it leads to.
-    firsts: dict[object, Finding] = {}
-    for finding in outcome.findings:
-        firsts.setdefault((finding.kind, finding.parameter), finding)
-    findings = list(firsts.values())
-    if findings:  # Even an overrun may be a false alarm, if a length is in a global that the sandbox did not get.
-        _refuse_if_in_doubt(findings[0].message, notes_of(manifest, NoteKind.FRESH_STATE))
-    if outcome.fault:
-        message = f"{base_name(manifest.name)} {outcome.fault.text.rstrip('.')}"
-        _refuse_if_in_doubt(message, doubts)
-        findings.append(Finding("fault", None, message))
-    if any((finding.parameter or "").startswith(RAW_PREFIX) for finding in findings):
+
+def check_saved_call(sandbox: Sandbox, call: SavedCall) -> Checked:
+    checked, fault = _Examiner(sandbox, call).examine()
+    if checked:
+        return checked
+    if any((finding.parameter or "").startswith(RAW_PREFIX) for finding in checked.findings):
         raise CaptureError("the call cannot be checked: it reads or writes too far from a raw address. Pass the array.")
-    fails_cleanly = bool(outcome.fault and outcome.fault.is_clean)
-    return Checked(manifest.signature, tuple(findings), outcome.remarks, tuple(unchecked), _fails_cleanly=fails_cleanly)
-
-
-def _examine(sandbox: Sandbox, request: CheckRequest) -> CheckOutcome:
-    outcome = _ask(sandbox, request)
-    if not (outcome.fault and outcome.fault.is_bad_address and outcome.fault.address is None):
-        return outcome
-    for pads_far in (False, True):  # The faulting address is unknown, so find the array at fault by elimination.
-        found = _ask(sandbox, request._replace(faulted_with=outcome.placement, pads_far=pads_far))
-        if not found.fault:
-            return outcome._replace(findings=found.findings, fault=None) if found.findings else outcome
-    return outcome
-
-
-def _refuse_if_in_doubt(message: str, doubts: list[str]) -> None:
+    doubts = _missing_data(call.manifest) if fault else []
+    doubts = doubts or _doubts_about_variables(sandbox, call, _Examined(checked, fault))
     if doubts:
-        raise CaptureError(
-            f"the call cannot be checked. In a separate process, {message}, but {doubts[0].rstrip('.')}."
-        )
+        message = checked.findings[0].message.rstrip(".")
+        raise CaptureError(f"the call cannot be checked. In a separate process, {message}, but {doubts[0]}.")
+    return checked
 
 
-def _ask(sandbox: Sandbox, request: CheckRequest) -> CheckOutcome:
-    # SIGALRM limits each run. This outer limit catches code that blocks the signal, or that hangs while loading.
-    limit = _SETUP_SECONDS + request.timeout * _MAX_RUNS_PER_REGION * (len(request.manifest.regions) + 1)
-    try:
-        outcome: CheckOutcome = sandbox.ask(request, limit)
-    except TimedOut:
-        return CheckOutcome(fault=Fault(f"had not finished after {limit:g} s, and was stopped"))
-    except Crashed as crash:
-        return CheckOutcome(fault=runs.fault_of_exit(crash.status, request.timeout))
-    return outcome
-
-
-def _doubts(manifest: Manifest) -> list[str]:
-    """List the data that the sandbox lacks. Missing data could make a correct call fail in the sandbox."""
+def _missing_data(manifest: Manifest) -> list[str]:
+    """List the arguments' data that the sandbox lacks. Missing data could make a correct call fail in the sandbox."""
     notes = [text for text in notes_of(manifest, NoteKind.INCOMPARABLE) if not text.startswith("its result")]
-    notes += notes_of(manifest, NoteKind.UNFOLLOWED) + notes_of(manifest, NoteKind.FRESH_STATE)
+    notes += notes_of(manifest, NoteKind.UNFOLLOWED)
     names = [view.name.removeprefix(RAW_PREFIX) for view in manifest.views if view.name.startswith(RAW_PREFIX)]
     notes += [f"{name!r} is a raw address, whose extent is not known. Pass the array itself" for name in names]
     return [text.rstrip(".") for text in notes]
+
+
+def _missing_variables(manifest: Manifest) -> list[str]:
+    return [text.rstrip(".") for text in notes_of(manifest, NoteKind.FRESH_STATE)]
+
+
+def _doubts_about_variables(sandbox: Sandbox, call: SavedCall, examined: _Examined) -> list[str]:
+    """Say why the findings may be due only to the sandbox's variables, which differ from the caller's."""
+    manifest, fault = call.manifest, examined.fault
+
+    def is_the_same_with(**changes: object) -> bool:
+        again = _Examiner(sandbox, call._replace(manifest=manifest._replace(**changes))).examine()  # type: ignore[arg-type]
+        return _essence(again.checked) == _essence(examined.checked)
+
+    if missing := _missing_variables(manifest):
+        # A null pointer and a poisoned one cause the same fault, if the device does not report the address.
+        is_vague = fault and fault.is_bad_address and fault.address is None
+        if is_vague or not manifest.unsaved or not all(region.symbol for region in manifest.unsaved):
+            return missing
+        for fill in _OTHER_STATES:
+            filled = [region._replace(fill=fill) for region in manifest.unsaved]
+            if not is_the_same_with(regions=(*manifest.regions, *filled)):
+                return missing
+    # A saved variable may say that a kernel's attributes have been set. That is true only in the caller's process.
+    is_refused = fault and manifest.uses_device and not fault.is_bad_address and not fault.is_timeout
+    first_variable = next((index for index, region in enumerate(manifest.regions) if region.symbol), None)
+    if is_refused and first_variable is not None and not manifest.launch:
+        views = tuple(view for view in manifest.views if view.region < first_variable)
+        if not is_the_same_with(regions=manifest.regions[:first_variable], views=views):
+            return ["that depends on its library's variables, which may describe this process"]
+    return []
+
+
+def _essence(checked: Checked) -> set[object]:
+    return {item.message if item.kind == "fault" else (item.kind, item.parameter) for item in checked.findings}
+
+
+class _Examiner:
+    def __init__(self, sandbox: Sandbox, call: SavedCall) -> None:
+        self._sandbox = sandbox
+        self._call = call
+        self._manifest = call.manifest
+        self._log = ""
+        self._unchecked = [*_missing_data(call.manifest), *_missing_variables(call.manifest)]
+
+    def examine(self) -> _Examined:
+        call, manifest = self._call, self._manifest
+        timeout = call.timeout or settings.read().number("KILNJIT_CHECK_TIMEOUT") or DEFAULT_TIMEOUT_SECONDS
+        timeout = min(timeout, timing.MAX_LIMIT_SECONDS)
+        with Spool() as spool:
+            paths = spool.new_path(), spool.new_path()
+            request = CheckRequest(call.folder, manifest, call.scratch_views, timeout, *paths)
+            outcome = self._at_least_alignment(request)
+            wording = Wording(manifest).by(outcome.kernels[0] if len(outcome.kernels) == 1 else None)
+            # Keep the first finding for each array and kind. A stray write is listed before the fault that it leads to.
+            firsts: dict[object, Finding] = {}
+            for finding in outcome.findings:
+                firsts.setdefault((finding.kind, finding.parameter), finding)
+            findings = list(firsts.values())
+            if outcome.fault:
+                findings.append(self._finding_for(outcome.fault, outcome.kernels))
+            if call.compare and outcome.outputs and not findings:
+                comparison = call.compare(outcome.outputs, wording)
+                findings = comparison.findings or self._writes_to(comparison.read_only, request)
+        checked = Checked(
+            manifest.signature,
+            tuple(findings),
+            outcome.remarks,
+            (*self._unchecked, *outcome.unchecked),
+            log=self._log[-_MAX_LOG_CHARACTERS:],
+            _fails_cleanly=bool(outcome.fault and outcome.fault.is_clean),
+        )
+        return _Examined(checked, outcome.fault)
+
+    def _at_least_alignment(self, request: CheckRequest) -> CheckOutcome:
+        """Examine the call with its arrays as close to the guards as it allows. Misalignment may break a right call."""
+        manifest = self._manifest
+        key = (manifest.binary.size, manifest.signature, manifest.views)
+        alignment, failure = _alignments.get(key, (1, ""))
+        outcome = self._blame(request._replace(least_alignment=alignment))
+        is_aligned = outcome.placement and outcome.placement.alignment == ALIGNMENT
+        if outcome.fault and not (outcome.fault.is_timeout or is_aligned):
+            failure = outcome.fault.text
+            alignment = ALIGNMENT
+            outcome = self._blame(request._replace(least_alignment=alignment))
+            if not (outcome.fault or outcome.findings):
+                alignment = _VECTOR_ALIGNMENT
+                outcome = self._blame(request._replace(least_alignment=alignment))
+                if outcome.fault:
+                    alignment = ALIGNMENT
+                    outcome = self._blame(request._replace(least_alignment=alignment))
+                if len(_alignments) == _MAX_REMEMBERED:
+                    _alignments.clear()
+                _alignments[key] = alignment, failure
+        if failure and not outcome.fault:
+            reason = f"That test needs less aligned arrays, on which the call {failure}"
+            self._unchecked.append(f"unused overreads of less than {alignment} bytes. {reason}")
+        return outcome
+
+    def _writes_to(self, read_only: Collection[str], request: CheckRequest) -> list[Finding]:
+        """Run once more, with some arrays write-protected. A write that left this data as it was may change other."""
+        if not read_only:
+            return []
+        views = tuple(view._replace(written=view.name not in read_only) for view in self._manifest.views)
+        return list(
+            self._blame(request._replace(manifest=self._manifest._replace(views=views), runs_once=True)).findings
+        )
+
+    def _blame(self, request: CheckRequest) -> CheckOutcome:
+        """Examine the call. If it faults at an address that names no array, find the array by elimination."""
+        outcome = self._ask(request)
+        self._log = self._sandbox.printed
+        fault = outcome.fault
+        # The address of a tensor that an extension made is lost with the process that faulted.
+        if not (fault and fault.is_bad_address and (fault.address is None or self._manifest.extension)):
+            return outcome
+        for pads_far in (False, True):
+            request = request._replace(faulted_with=outcome.placement, pads_far=pads_far)
+            found = self._ask(request)
+            if found.blames_poison:
+                found = self._ask(request._replace(tries_other_poisons=False))
+            if not found.fault:
+                return outcome._replace(findings=found.findings, fault=None) if found.findings else outcome
+        return outcome
+
+    def _ask(self, request: CheckRequest) -> CheckOutcome:
+        # SIGALRM limits each run. This outer limit catches code that blocks the signal, or that hangs while loading.
+        limit = request.timeout * _MAX_RUNS + _SETUP_SECONDS
+        Progress().write(request.progress_path)
+        try:
+            outcome: CheckOutcome = self._sandbox.ask(request, limit)
+        except TimedOut:
+            return CheckOutcome(fault=Fault(f"had not finished after {limit:g} s, and was stopped", is_timeout=True))
+        except Crashed as crash:
+            progress = Progress.read(request.progress_path)
+            is_bad_address = crash.status == -signal.SIGSEGV and progress.placement is not None
+            if is_bad_address and progress.suspect:
+                return CheckOutcome((progress.suspect,))
+            fault = runs.fault_of_exit(crash.status, request.timeout)._replace(is_bad_address=is_bad_address)
+            return CheckOutcome(fault=fault, placement=progress.placement, kernels=progress.kernels)
+        return outcome
+
+    def _finding_for(self, fault: Fault, kernels: tuple[str, ...]) -> Finding:
+        text = fault.text.rstrip(".")
+        kernel = fault.kernel
+        if fault.is_timeout and kernels:
+            text += f". It had launched {', '.join(kernels)}"
+        location = None
+        lines = [line for line in self._log.splitlines() if "Assertion `" in line]
+        if not fault.is_clean and lines and (assertion := re.search(_ASSERTION, lines[0])):
+            path, line, condition = assertion.groups()
+            location = f"{os.path.basename(path)}:{line}"
+            text = f"failed the assertion `{condition}` at {location}"
+        wording = Wording(self._manifest).by(kernel)
+        finding = wording.finding("fault", None, f"{wording.function} {text}")
+        if fault.is_timeout and len(kernels) == 1:
+            finding = dataclasses.replace(finding, kernel=kernels[0])
+        return dataclasses.replace(finding, location=location)

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from kilnjit import _core
 from kilnjit._devices.device import Device
 from kilnjit._model.formats.capture import View
-from kilnjit._sandbox import sandbox, timing
+from kilnjit._sandbox import server, timing
 from kilnjit._sandbox.capture import transfer
 from kilnjit._sandbox.capture.snapshot import POISON, result_text
 from kilnjit._sandbox.capture.transfer import Span
@@ -284,4 +284,4 @@ class _RequestRunner:
 
 
 if __name__ == "__main__":
-    sandbox.serve(answer, warm_up=lambda device: device.prepare_to_compare())
+    server.serve(server.Service(answer, warm_up=lambda device: device.prepare_to_compare()))

@@ -28,6 +28,8 @@ def export(folder: str, output: str) -> None:
     manifest = capture_folder.read(folder)
     if manifest.recipe is None:
         raise CaptureError("a Triton-Ascend capture has no outputs to check. Run it with kilnjit replay.")
+    if manifest.extension:
+        raise CaptureError("a torch extension's call needs Python, so it cannot be exported. Use `kilnjit replay`.")
     capture_folder.check_files(folder, manifest)
     is_empty = os.path.isdir(output) and not os.listdir(output)
     if is_within(output, folder) or (os.path.lexists(output) and not is_empty):

@@ -69,13 +69,17 @@ def replay(
     request = ReplayRequest(
         path, rtol=rtol, atol=atol, repeat=repeat, output_folder=output_folder, edited_source=edited_source
     )
-    with Sandbox("kilnjit._sandbox.replay.child", manifest.platform, device if manifest.uses_device else -1) as sandbox:
+    with Sandbox(program_for(manifest), manifest.platform, device if manifest.uses_device else -1) as sandbox:
         try:
             outcome = run_in(sandbox, request, timeout)
         except LaunchError as error:  # The device could not be opened.
             outcome = ReplayOutcome(error=str(error))
     saved_in = Path(output_folder) if output_folder else None
     return Replayed(manifest.signature, output=saved_in, notes=manifest.notes, log=sandbox.printed, **outcome._asdict())
+
+
+def program_for(manifest: Manifest) -> str:
+    return "kilnjit._sandbox.extension.replay_child" if manifest.extension else "kilnjit._sandbox.replay.child"
 
 
 def check_numbers(**numbers: object) -> None:

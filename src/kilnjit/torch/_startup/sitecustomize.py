@@ -22,6 +22,11 @@ if sys.version_info >= (3, 11):  # noqa: UP036
     import _kilnjit_import_hook  # type: ignore[import-not-found]
 
     _kilnjit_import_hook.install(_patch)
+    if os.environ.get("KILNJIT_CHECK"):
+        try:  # noqa: SIM105
+            __import__("kilnjit")  # At exit, it says what was not checked, even if the program loads nothing.
+        except ImportError:
+            pass
 
 _folder = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [path for path in sys.path if os.path.abspath(path) != _folder]

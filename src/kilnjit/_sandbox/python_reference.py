@@ -1,15 +1,14 @@
-"""Runs the *reference*, a Python function that tuning trusts, in this process. Saves its outputs for comparison."""
+"""Runs a *reference*, a Python function that gives a call's right outputs, in this process. Saves those outputs."""
 
 from __future__ import annotations
 
-import ctypes
 import numbers
 import os
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-from kilnjit import _core, _devices
+from kilnjit import _devices
 from kilnjit._call import outputs
 from kilnjit._call.exporters import is_array
 from kilnjit._model.formats.capture import Blob, View
@@ -19,17 +18,35 @@ from kilnjit._sandbox.capture.arguments import Array, describe
 from kilnjit._sandbox.capture.snapshot import VARIABLE_PREFIX, result_text
 from kilnjit._sandbox.capture.spool import Spool
 from kilnjit._sandbox.capture.transfer import Span
-from kilnjit._sandbox.comparison.buffers import RANGES
-from kilnjit._sandbox.comparison.messages import Expected, ExpectedArray, Style
+from kilnjit._sandbox.comparison.messages import Expected, ExpectedArray
 from kilnjit._sandbox.staged_call import StagedCall
-from kilnjit._sandbox.tolerances import is_floating
 from kilnjit._system import file_state
-from kilnjit._tune.call import TunableCall
 from kilnjit.errors import ArgumentError
 
 
-def run(function: Callable[..., Any], call: TunableCall, staged: StagedCall, spool: Spool) -> Expected:
-    """Call the reference and save the outputs that it returns or writes. Then restore the caller's arrays."""
+class ReferenceCall(Protocol):
+    @property
+    def output_names(self) -> Sequence[str]:
+        """The outputs that the reference must return."""
+
+    def run_function(self, function: Callable[..., Any]) -> Any:
+        """Call a reference with the call's arguments."""
+
+    def given_array(self, name: str) -> object:
+        """Return the caller's original array with this name, or None. The C++ function may receive a copy instead."""
+
+
+def run(
+    function: Callable[..., Any],
+    call: ReferenceCall,
+    staged: StagedCall,
+    spool: Spool,
+    changed: Sequence[str] | None = None,
+) -> Expected:
+    """Call the reference and save the outputs that it returns or writes. Then restore the caller's arrays.
+
+    `changed` names the arrays that the real call changes, if that is known. A reference may return just those.
+    """
     views = {
         staged.name_of(view.name): view
         for view in staged.manifest.views
@@ -38,7 +55,7 @@ def run(function: Callable[..., Any], call: TunableCall, staged: StagedCall, spo
     written = {name: view for name, view in views.items() if view.written}
     given = {name: _given(call, staged, view) for name, view in views.items() if name not in call.output_names}
     in_place = {name: array for name, array in given.items() if name in written}
-    backups = {name: spool.save(_span_of(array)) for name, array in given.items()}
+    backups = {name: spool.save(span_of(array)) for name, array in given.items()}
     try:
         returned = call.run_function(function)
         values = _as_list(returned)
@@ -51,48 +68,27 @@ def run(function: Callable[..., Any], call: TunableCall, staged: StagedCall, spo
         if has_result and is_last_a_result and not getattr(values[-1], "shape", ()):
             number = values.pop()
             result = result_text(staged.manifest.result, number.item() if hasattr(number, "item") else number)
+        if values and changed is not None and not call.output_names:
+            names = returned_names(len(values), names, changed)
         shapes = [tuple(getattr(value, "shape", ())) if _is_numeric(value) else None for value in values]
         if (values or call.output_names) and shapes != [written[name].shape for name in names]:
             wanted = ", ".join(f"{name} ({written[name].dtype} {list(written[name].shape)})" for name in names)
             raise ArgumentError(f"the reference must write its outputs, or return arrays laid out as {wanted}.")
         values = [_with_dtype(value, written[name]) for name, value in zip(names, values, strict=False)]
-        arrays = in_place | {name: _described(value) for name, value in zip(names, values, strict=False)}
+        arrays = in_place | {name: described(value) for name, value in zip(names, values, strict=False)}
         return Expected({name: _save(array, spool) for name, array in arrays.items()}, result)
     finally:
         for name, blob in backups.items():
-            _restore(_span_of(given[name]), blob, spool)
+            _restore(span_of(given[name]), blob, spool)
 
 
-def with_random_floats(call: TunableCall, made: dict[int, Any]) -> TunableCall:
-    return call.with_arguments(lambda value: random_like(value, made, call.may_drop_strides))
+def returned_names(count: int, writable: Sequence[str], changed: Sequence[str]) -> list[str]:
+    """Return the arrays that a reference means by returning `count` values: the last ones that the call changed."""
+    chosen = sorted(writable, key=lambda name: name in changed)[-count:]
+    return [name for name in writable if name in chosen]
 
 
-def random_like(value: Any, made: dict[int, Any], may_drop_strides: bool = False) -> Any:
-    """If `value` is a float array, return a random array of the same shape and dtype. Otherwise return `value`.
-
-    Strided arrays are replaced only with `may_drop_strides`. `made` caches each new array under the old array's
-    address. An entry of None there means "do not replace".
-    """
-    array = describe(value) if is_array(value) else None
-    if not (array and is_floating(array.dtype) and array.view().span[1]):
-        return value
-    if not (array.is_contiguous or may_drop_strides):
-        return value
-    if array.address not in made:
-        jax = sys.modules.get("jax")
-        is_jax = jax and isinstance(value, jax.Array)
-        new = outputs.empty(sys.modules["numpy"].empty(0, value.dtype) if is_jax else value, array.shape, None)
-        span = _span_of(_described(new))
-        elements = ctypes.create_string_buffer(span.size)
-        _core.fill_with_reals(ctypes.addressof(elements), span.size, array.dtype, *RANGES[Style.SIGNED], len(made))
-        span.device.within(lambda: span.copy_in(ctypes.addressof(elements)))
-        span.device.within(span.device.finish)
-        made[array.address] = jax.device_put(new, value.sharding) if jax and is_jax else new
-    new = made[array.address]
-    return new if new is not None and new.shape == value.shape and new.dtype == value.dtype else value
-
-
-def _given(call: TunableCall, staged: StagedCall, view: View) -> Array:
+def _given(call: ReferenceCall, staged: StagedCall, view: View) -> Array:
     """Return the array that the reference receives for `view`, one of the C++ function's array arguments."""
     if array := describe(call.given_array(staged.name_of(view.name))):
         return array
@@ -132,14 +128,14 @@ def _with_dtype(value: Any, view: View) -> Any:
     return value.astype(dtype or value.dtype) if is_array(value) else numpy.asarray(value, dtype)
 
 
-def _described(value: object) -> Array:
+def described(value: object) -> Array:
     array = describe(value)
     if not array:
         raise ArgumentError(f"the reference has returned a {type(value).__name__}, which cannot be read as an array.")
     return array
 
 
-def _span_of(array: Array) -> Span:
+def span_of(array: Array) -> Span:
     """Return an array's memory, once all work on its device has finished."""
     device = _devices.for_memory(array.memory).open_device(array.device)
     device.within(device.finish)
@@ -147,5 +143,5 @@ def _span_of(array: Array) -> Span:
 
 
 def _save(array: Array, spool: Spool) -> ExpectedArray:
-    span = _span_of(array)
+    span = span_of(array)
     return ExpectedArray(spool.save(span).file, array.address - span.address, array.strides)

@@ -1,0 +1,49 @@
+"""Compares a call of a function, kernel or operator with a Python reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kilnjit._sandbox import python_reference
+from kilnjit._sandbox.capture.spool import Spool
+from kilnjit._sandbox.check import mismatches
+from kilnjit._sandbox.check.messages import SavedArray, SavedOutputs
+from kilnjit._sandbox.check.mismatches import Mismatches, PythonReference
+from kilnjit._sandbox.check.wording import Wording
+from kilnjit._sandbox.manifests import RESULT
+from kilnjit._sandbox.staged_call import StagedCall
+
+
+class GivenCall(NamedTuple):
+    """The arguments that a reference gets. This is a `python_reference.ReferenceCall`."""
+
+    args: Sequence[Any]
+    keywords: Mapping[str, Any]
+    arrays: Mapping[str, object] = {}  # By name, those arrays of which the C++ function may get a copy.
+    output_names: Sequence[str] = ()
+
+    def run_function(self, function: Callable[..., Any]) -> Any:
+        return function(*self.args, **self.keywords)
+
+    def given_array(self, name: str) -> object:
+        return self.arrays.get(name)
+
+
+def compare(
+    reference: PythonReference,
+    call: GivenCall,
+    staged: StagedCall,
+    spool: Spool,
+    actual: SavedOutputs,
+    wording: Wording,
+) -> Mismatches:
+    inputs = mismatches.inputs_of(wording.manifest, spool.folder)
+    expected = python_reference.run(reference.function, call, staged, spool, mismatches.changed_by(actual, inputs))
+    arrays = {}
+    for name, array in actual.arrays.items():
+        saved = expected.arrays[name]
+        view = array.view._replace(offset=saved.offset, strides=saved.strides)
+        arrays[name] = SavedArray(view, f"{spool.folder}/{saved.file}", 0)
+    values = {RESULT: actual.values[RESULT]._replace(text=expected.result)}
+    return Mismatches(list(mismatches.find(actual, SavedOutputs(arrays, values), inputs, reference, wording)))

@@ -1,0 +1,193 @@
+"""Finds out which extension a callable belongs to, and what its parameters are called."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import BuiltinFunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from kilnjit import _core
+from kilnjit._cpp import scan
+from kilnjit._model.artifact import Artifact, Report
+from kilnjit._sandbox.extension import loaded
+from kilnjit._sandbox.extension.loaded import LoadedExtension
+
+# With these variables, torch gets each GPU tensor's memory straight from cudaMalloc, where a check can see it.
+WITHOUT_CACHING_ALLOCATOR = {
+    "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
+    "PYTORCH_CUDA_ALLOC_CONF": "backend:native",
+    "PYTORCH_ALLOC_CONF": "backend:native",
+}
+_PARAMETER = r"(?:\(|, )(\w+): "  # In the first line of pybind11's docstring, such as "f(x: int, arg1: float) -> None".
+_UNNAMED = r"arg\d+"
+# Matches what follows the name in `m.def("name", &function)`, with or without torch's wrapper.
+_BOUND_FUNCTION = rb'"\s*,\s*(?:torch::wrap_pybind_function\w*\s*\(\s*)?&?\s*([\w:]+)'
+
+
+@dataclasses.dataclass(frozen=True)
+class ExtensionFunction:
+    extension: LoadedExtension
+    path: str  # As `StoredExtension.function` has it.
+    target: Any = dataclasses.field(compare=False)  # The built-in function, or the operator in `torch.ops`.
+    first_arguments: tuple[Any, ...] = dataclasses.field(default=(), compare=False)  # A bound method's object.
+
+    @property
+    def is_operator(self) -> bool:
+        return "::" in self.path
+
+    @property
+    def name(self) -> str:
+        return self.path.removesuffix(".default")
+
+    @functools.cached_property
+    def _overloads(self) -> list[list[str]]:
+        """The names that Python knows for each overload's parameters."""
+        if self.is_operator:
+            return [[item.name for item in overload._schema.arguments] for overload in overloads_of(self.target)]
+        start = rf"(?m)^(?:\d+\. )?{re.escape(self.target.__name__)}(?=\((?!\*args))(.*)"
+        return [re.findall(_PARAMETER, line) for line in re.findall(start, self.target.__doc__ or "")]
+
+    @property
+    def keywords(self) -> set[str]:
+        return {name for names in self._overloads for name in names}
+
+    def names(self, count: int) -> list[str]:
+        """Return the names of the first `count` parameters. The C++ source's names beat pybind11's "arg0"."""
+        fitting = {tuple(names[:count]) for names in self._overloads if len(names) >= count}
+        names = fitting.pop() if len(fitting) == 1 else tuple(f"arg{index}" for index in range(count))
+        if all(re.fullmatch(_UNNAMED, name) for name in names):
+            return _names_in_source(self.extension, self.path, count) or list(names)
+        return list(names)
+
+    def call(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> ExtensionCall:
+        return ExtensionCall(self, (*self.first_arguments, *args), keywords)
+
+
+class ExtensionCall(NamedTuple):
+    function: ExtensionFunction
+    args: Sequence[Any]
+    keywords: Mapping[str, Any]
+    run: Callable[[], Any] | None = None  # Makes the real call, for a call that the program itself made.
+
+    def _run(self) -> Any:
+        assert self.run
+        return self.run()
+
+
+@functools.lru_cache(maxsize=256)
+def _names_in_source(extension: LoadedExtension, path: str, count: int) -> list[str] | None:
+    """Return the parameters' names, if every C++ function that may be behind `path` has the same ones."""
+    texts = [source.text for source in extension.recipe.sources] if extension.recipe else []
+    name = path.rpartition(".")[2]
+    bindings = [re.findall(rb'def\s*\(\s*"' + re.escape(name.encode()) + _BOUND_FUNCTION, text) for text in texts]
+    cpp_names = {found.decode().rpartition("::")[2] for in_text in bindings for found in in_text}
+    if extension.factory:
+        cpp_names = {name}
+    declarations = [item for text in texts for item in scan.declarations(text) if item.space == "host"]
+    declarations = [item for item in declarations if item.name.rpartition("::")[2] in cpp_names]
+    declarations = [item for item in declarations if item.defined] or declarations
+    spellings = {tuple(parameter.name or "" for parameter in item.parameters) for item in declarations}
+    spellings = {names for names in spellings if len(names) == count and all(names)}
+    return list(spellings.pop()) if len(spellings) == 1 else None
+
+
+def members(owner: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield (path, object) for the built-in functions and the classes of a module, its submodules and its classes."""
+    for name, stored in list(vars(owner).items()):
+        member = getattr(stored, "__func__", stored)  # This unwraps a method.
+        if isinstance(member, BuiltinFunctionType):
+            if name != "__new__" and not name.startswith("_pybind11"):
+                yield prefix + name, member
+        elif _is_part_of(owner, name, member):
+            yield prefix + name, member
+            if not hasattr(member, "__members__"):  # An enum's methods are pybind11's own.
+                yield from members(member, f"{prefix}{name}.")
+
+
+def _is_part_of(owner: object, name: str, member: object) -> bool:
+    """Say whether a submodule or a class was defined in `owner`, and not just imported there."""
+    if isinstance(member, ModuleType):
+        return member.__name__.endswith(f".{name}") and member.__spec__ is None
+    if not isinstance(member, type) or name.startswith("__"):
+        return False
+    outer = f"{owner.__qualname__}." if isinstance(owner, type) else ""
+    is_bound = type(member).__name__ == "pybind11_type" or hasattr(member, "__pybind11_native_enum__")
+    return is_bound and member.__qualname__ == outer + name
+
+
+def operator_named(path: str) -> Any:
+    namespace, _, rest = path.partition("::")
+    return functools.reduce(getattr, [namespace, *rest.split(".")], sys.modules["torch"].ops)
+
+
+def overloads_of(operator: Any) -> list[Any]:
+    if hasattr(operator, "_overloadpacket"):
+        return [operator]
+    return [getattr(operator, name) for name in operator.overloads()]
+
+
+def path_of(operator: Any) -> str:
+    if "_overloadpacket" in vars(operator):
+        return f"{operator._overloadpacket._qualified_op_name}.{operator._overloadname}"
+    return str(operator._qualified_op_name)
+
+
+def identify(callable: Any) -> ExtensionFunction | None:
+    """Return None if the callable is not an extension's."""
+    if isinstance(callable, MethodType):
+        function = identify(callable.__func__)
+        return function and dataclasses.replace(function, first_arguments=(callable.__self__,))
+    if type(callable).__module__ == "torch._ops" and type(callable).__name__ in ("OpOverload", "OpOverloadPacket"):
+        return _identify_operator(callable)
+    callable = getattr(callable, "__func__", callable)
+    if not isinstance(callable, BuiltinFunctionType):
+        return None
+    for extension in _extensions():
+        for path, member in members(extension.module) if extension.module else ():
+            if member is callable:
+                return ExtensionFunction(extension, path, callable)
+    return None
+
+
+def _identify_operator(operator: Any) -> ExtensionFunction | None:
+    path = path_of(operator)
+    name = path.partition(".")[0]
+    for extension in _extensions():
+        if name in extension.operators or (not extension.recipe and _may_define(extension, name)):
+            return ExtensionFunction(extension, path, operator)
+    return None
+
+
+def _may_define(extension: LoadedExtension, operator: str) -> bool:
+    namespace, _, name = operator.partition("::")
+    binary = extension.artifact.binary
+    return namespace != "aten" and f"{namespace}\0".encode() in binary and name.encode() in binary
+
+
+def _extensions() -> Iterator[LoadedExtension]:
+    """Yield the extensions that kilnjit has loaded, newest first, and then any others, such as installed ones."""
+    yield from reversed(loaded.built)
+    for path in loaded.other_files():
+        extension = _installed(path)
+        extension.module = extension.module or _module_in(path)
+        yield extension
+
+
+@functools.cache
+def _installed(path: str) -> LoadedExtension:
+    artifact = Artifact(Path(path).read_bytes(), ".so", Report(), inputs={}, links={}, path=path)
+    name = os.path.basename(path).partition(".")[0]
+    return LoadedExtension(name, _core.open_library(os.fsencode(path)), artifact, recipe=None)
+
+
+def _module_in(path: str) -> ModuleType | None:
+    modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
+    files = {module: vars(module).get("__file__") or "" for module in modules}
+    libraries = [module for module, file in files.items() if file.endswith(".so")]
+    return next((module for module in libraries if os.path.realpath(files[module]) == path), None)

@@ -1,0 +1,79 @@
+"""Lists the torch extensions that this process has loaded."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from kilnjit._system.elf import MAGIC, Elf
+
+if TYPE_CHECKING:
+    from kilnjit._model.artifact import Artifact
+    from kilnjit._model.recipe import Recipe
+
+_CUSTOM_CLASS = b"6detail10class_base"  # Part of a symbol that `torch::class_` uses.
+_IMPLEMENTS_OPERATORS = (b"7Library5_impl", b"aoti_torch_library_impl")
+_TORCH_LIBRARIES = {"libc10.so", "libtorch_cpu.so", "libtorch.so"}
+
+
+class LoadedExtension:
+    def __init__(
+        self, name: str, handle: int, artifact: Artifact, recipe: Recipe | None, operators: Sequence[str] = ()
+    ) -> None:
+        """An installed library has no recipe."""
+        self.name = name
+        self.handle = handle
+        self.artifact = artifact
+        self.recipe = recipe
+        self.operators = operators
+        self.module: object = None
+        self.factory = ""  # For `cpp_jit`: the symbol of a thunk that returns the only function. There is no module.
+
+
+built: list[LoadedExtension] = []  # Those that kilnjit has loaded, oldest first.
+on_change: list[Callable[[], None]] = []
+
+
+def add(extension: LoadedExtension) -> None:
+    """List an extension, or note that its module has now been imported."""
+    if extension not in built:
+        built.append(extension)
+    for listener in on_change:
+        listener()
+
+
+def other_files() -> list[str]:
+    """Return the files of the loaded libraries that use torch, apart from torch's own and those in `built`."""
+    torch = sys.modules.get("torch")
+    if not (torch and torch.__file__):
+        return []
+    with open("/proc/self/maps", "rb") as maps:
+        lines = [line.rstrip(b"\n").split(maxsplit=5) for line in maps]
+    paths = dict.fromkeys(os.fsdecode(fields[5]) for fields in lines if len(fields) == 6 and b"x" in fields[1])
+    own_folder = os.path.realpath(os.path.dirname(torch.__file__))
+    candidates = [path for path in paths if os.path.isfile(path) and not path.startswith(f"{own_folder}/")]
+    return [path for path in candidates if _is_another_extension(path)]
+
+
+def _is_another_extension(path: str) -> bool:
+    import mmap
+
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content[: len(MAGIC)] != MAGIC or _TORCH_LIBRARIES.isdisjoint(Elf(content).needed()):  # type: ignore[arg-type]
+            return False
+        # A reloaded extension's file has a few bytes appended.
+        return not any(content[: len(item.artifact.binary)] == item.artifact.binary for item in built)
+
+
+def unseen() -> list[str]:
+    """Describe the code whose calls `watching.py` cannot see."""
+    found = [f"{os.path.basename(path)}, which kilnjit did not load" for path in other_files()]
+    for extension in built:
+        binary = extension.artifact.binary
+        if _CUSTOM_CLASS in binary:
+            found.append(f"the torch::class_ methods of {extension.name}")
+        if not extension.operators and any(mark in binary for mark in _IMPLEMENTS_OPERATORS):
+            found.append(f"the operators that {extension.name} implements but does not define")
+    return found
