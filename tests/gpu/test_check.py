@@ -84,3 +84,45 @@ def test_from_an_unmodified_program_to_the_source_line(project, tmp_path):
     assert "fill wrote past the end of 'out' (10 elements), first at element 10" in errors
     if shutil.which("compute-sanitizer"):
         assert "fill.cu:3" in cli("check", tmp_path / "calls/0000-fill", "--sanitize", status=1)
+
+
+TROUBLES = """
+#include <cassert>
+#include <cstdio>
+__global__ void rows_of_four(int rows) { printf("rows is %d\\n", rows); assert(rows % 4 == 0); }
+__global__ void copy4(const float* x, float* y, int n) {
+  if (4 * threadIdx.x < n) ((float4*)y)[threadIdx.x] = ((const float4*)x)[threadIdx.x];
+}
+__global__ void one(float* y) { *y = 1; }
+void forget(float* y) {
+  cudaStream_t side;
+  cudaStreamCreateWithFlags(&side, cudaStreamNonBlocking);
+  one<<<1, 1, 0, side>>>(y);
+  cudaStreamDestroy(side);
+}
+"""
+
+
+def test_a_kernels_failed_assertion_is_quoted_and_printf_is_kept():
+    checked = kj.check(kj.inline(TROUBLES, "cuda").kernel("rows_of_four"), 9, grid=1, block=1)
+    assert "failed the assertion `rows % 4 == 0` at inline.cu:4" in checked.findings[0].message
+    assert "rows is 9" in checked.log
+
+
+def test_a_float4_tail_that_only_copies_is_found():
+    x, y = torch.ones(101, device="cuda"), torch.ones(101, device="cuda")
+    assert named(kj.check(kj.inline(TROUBLES, "cuda").kernel("copy4"), x, y, 101, grid=1, block=32)) == [
+        ("overrun", "y")
+    ]
+
+
+def test_a_host_function_that_leaves_a_kernel_on_another_stream():
+    (finding,) = kj.check(kj.inline(TROUBLES, "cuda").forget, torch.zeros(1, device="cuda")).findings
+    assert (finding.kind, finding.kernel) == ("race", "one")
+
+
+def test_a_kernel_is_compared_with_a_reference():
+    fill, out = kj.inline(SOURCE, "cuda").kernel("fill"), torch.zeros(20, device="cuda")
+    assert kj.check(fill, out, 20, grid=1, block=32, reference=lambda out, n: out.fill_(1))
+    assert named(kj.check(fill, out, 20, grid=1, block=16, reference=lambda out, n: out + 1)) == [("mismatch", "out")]
+    assert not out.any()

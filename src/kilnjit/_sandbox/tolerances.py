@@ -13,6 +13,7 @@ _COMPLEX_PART_DTYPES = {"complex32": "float16", "complex64": "float32", "complex
 # Default rtol for each dtype: roughly how much a sum changes when its terms are added in a different order.
 _ROUNDING = {"float16": 4e-3, "bfloat16": 3.2e-2, "float32": 2e-4, "float64": 1e-10}
 _FLOAT8_ROUNDING = 0.25
+_NEGLIGIBLE_SHARE = 1e-3  # Of the default rtol.
 _SAMPLE_COUNT = 1009  # Prime, so that the sampling stride is unlikely to line up with an array's rows.
 _MASK_FACTOR = 1024  # Values this many times larger than the smallest ones are fill values, like attention's -1e9.
 
@@ -58,17 +59,32 @@ def of_rounding(dtype: str, expected: memoryview, rtol: float | None = None) -> 
     lower quartile of the distinct absolute values, ignoring fill values such as -1e9, which can be most of the array.
     """
     dtype = _COMPLEX_PART_DTYPES.get(dtype, dtype)
-    if "float" not in dtype:
+    if "float" not in dtype or dtype not in DTYPE_SIZES:
         return 0.0, 0.0
     if rtol is None:
         rtol = _ROUNDING.get(dtype, _FLOAT8_ROUNDING)
-    size = DTYPE_SIZES[dtype]
-    count = len(expected) // size
-    offsets = {index * count // _SAMPLE_COUNT * size for index in range(_SAMPLE_COUNT)}
-    sample = _core.decode(b"".join(expected[offset : offset + size] for offset in offsets), dtype)
-    magnitudes = sorted({abs(value) for value in sample if value and math.isfinite(value)})
+    magnitudes = _sample_magnitudes(dtype, expected)
     if len(magnitudes) < 2:  # A single distinct value may just be the mask value.
         return rtol, 0.0
     ceiling = _MASK_FACTOR * magnitudes[len(magnitudes) // 50]
     ordinary = [magnitude for magnitude in magnitudes if magnitude <= ceiling]
     return rtol, rtol * ordinary[len(ordinary) // 4]
+
+
+def negligible(dtype: str, expected: memoryview) -> float:
+    """Return an error that is nothing beside the array's mean. Two algorithms may differ that much in a tiny element."""
+    dtype = _COMPLEX_PART_DTYPES.get(dtype, dtype)
+    magnitudes = _sample_magnitudes(dtype, expected) if "float" in dtype and dtype in DTYPE_SIZES else []
+    if not magnitudes:
+        return 0.0
+    mean = min(sum(magnitudes) / len(magnitudes), 1.0)  # A larger mean may be due to fill values.
+    return _ROUNDING.get(dtype, _FLOAT8_ROUNDING) * _NEGLIGIBLE_SHARE * mean
+
+
+def _sample_magnitudes(dtype: str, data: memoryview) -> list[float]:
+    """Return the distinct absolute values of some finite, non-zero elements, in order."""
+    size = DTYPE_SIZES[dtype]
+    count = len(data) // size
+    offsets = {index * count // _SAMPLE_COUNT * size for index in range(_SAMPLE_COUNT)}
+    sample = _core.decode(b"".join(data[offset : offset + size] for offset in offsets), dtype)
+    return sorted({abs(value) for value in sample if value and math.isfinite(value)})

@@ -258,3 +258,24 @@ print(caught[0].message)
     checked, traced = run(program, env={"KILNJIT_CHECK": "1"}).splitlines()
     assert checked == "CheckError"
     assert "not checked while JAX traces it" in traced
+
+
+def test_a_variable_that_the_call_does_not_depend_on_hides_no_finding():
+    lib = kj.inline("""
+        int next_id() { static int last; return ++last; }
+        int* table;
+        void start() { table = new int; }
+        void fill(float* y, int n) { static int calls; ++*(volatile int*)&calls; while (n--) y[n] = 1; }
+    """)
+    lib.next_id()
+    lib.start()
+    lib.fill(floats(4), 4)
+    assert named(kj.check(lib.fill, floats(4), 5)) == [("overrun", "y", 4)]
+
+
+def test_a_failed_assertion_is_quoted_and_printf_is_kept():
+    lib = kj.inline('#include <cassert>\n#include <cstdio>\nvoid f(int n) { printf("n=%d", n); assert(n % 4 == 0); }')
+    checked = kj.check(lib.f, 9)
+    assert checked.findings[0].message == "f failed the assertion `n % 4 == 0` at inline.cpp:3"
+    assert checked.log.startswith("n=9")
+    assert repr(kj.check(lib.f, 8)).endswith("no findings\n  printed: n=8")

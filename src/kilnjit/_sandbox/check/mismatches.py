@@ -25,7 +25,8 @@ class PythonReference(NamedTuple):
 
     def tolerances_for(self, dtype: str, expected: memoryview) -> tuple[float, float]:
         rtol, atol = tolerances.of_rounding(dtype, expected, self.rtol)
-        return rtol, max(atol if self.atol is None else self.atol, _SMALLEST_TOLERANCE)
+        atol = max(atol, tolerances.negligible(dtype, expected)) if self.atol is None else self.atol
+        return rtol, max(atol, _SMALLEST_TOLERANCE)
 
 
 class Mismatches(NamedTuple):

@@ -30,7 +30,7 @@ StorageMaker = Callable[[int, int], torch.UntypedStorage]
 
 
 def named_arguments(call: ExtensionCall) -> Named:
-    return [*zip(call.function.names(len(call.args)), call.args, strict=True), *call.keywords.items()]
+    return [*zip(call.function.names(call.args, call.keywords), call.args, strict=True), *call.keywords.items()]
 
 
 class CallPacker(pickle.Pickler):

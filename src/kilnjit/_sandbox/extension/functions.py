@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -57,9 +58,15 @@ class ExtensionFunction:
     def keywords(self) -> set[str]:
         return {name for names in self._overloads for name in names}
 
-    def names(self, count: int) -> list[str]:
-        """Return the names of the first `count` parameters. The C++ source's names beat pybind11's "arg0"."""
-        fitting = {tuple(names[:count]) for names in self._overloads if len(names) >= count}
+    def names(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[str]:
+        """Return the names of a call's positional arguments. The C++ source's names beat pybind11's "arg0"."""
+        count = len(args)
+        overloads = self._overloads
+        if self.is_operator and len(overloads) > 1:
+            with contextlib.suppress(RuntimeError):  # No overload takes the arguments.
+                chosen = sys.modules["torch"]._C._jit_resolve_packet(self.path, *args, **keywords)
+                overloads = [overloads[self.target.overloads().index(chosen)]]
+        fitting = {tuple(names[:count]) for names in overloads if len(names) >= count}
         names = fitting.pop() if len(fitting) == 1 else tuple(f"arg{index}" for index in range(count))
         if all(re.fullmatch(_UNNAMED, name) for name in names):
             return _names_in_source(self.extension, self.path, count) or list(names)
@@ -187,7 +194,7 @@ def _installed(path: str) -> LoadedExtension:
 
 
 def _module_in(path: str) -> ModuleType | None:
-    modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
+    modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType and module.__spec__]
     files = {module: vars(module).get("__file__") or "" for module in modules}
     libraries = [module for module, file in files.items() if file.endswith(".so")]
     return next((module for module in libraries if os.path.realpath(files[module]) == path), None)
