@@ -1,11 +1,12 @@
 """The sandbox process's side of the pipe. The process imports what it needs once, and forks *workers* to answer.
 
-On the host, each request gets a new worker, so requests cannot affect each other. A device context is slow to create,
-so a worker on a device answers requests until a fault ends its context. The server itself never opens a device.
+On the host, each request normally gets a new worker, so requests cannot affect each other. A device context is slow to
+create, so a worker on a device answers requests until a fault ends its context. The server itself never opens a device.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -17,9 +18,9 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from kilnjit import _core, _devices
+from kilnjit import _devices
 from kilnjit._devices.device import Device
-from kilnjit._system import workers
+from kilnjit._system import processes, workers
 from kilnjit._system.workers import Crashed
 from kilnjit.errors import CaptureError, Error
 
@@ -31,8 +32,8 @@ _fflush = ctypes.CDLL(None).fflush  # fflush(NULL) flushes whatever a call has p
 class Service(NamedTuple):
     answer: Callable[[Any, Device], object]
     warm_up: Callable[[Device], None] | None = None  # Runs in each new worker.
-    # Says whether a worker that has answered before may take a request. If not, a new worker gets the request. Such
-    # a service needs many workers, so from then on the server keeps a spare one ready.
+    # Says whether a worker that has answered before may take a request, on the host too. If not, a new worker gets the
+    # request. Such a service needs many workers, so on a device the server then keeps a spare one ready.
     may_reuse: Callable[[Any], bool] | None = None
 
 
@@ -98,10 +99,52 @@ class _Team:
             worker.end()
 
 
-class _Worker:
+class _Child:
+    """A fork of this process, which does some work and sends messages."""
+
+    _dying: list[int] = []
+
+    def __init__(self, work: Callable[[], None], connection: Connection[Any, Any]) -> None:
+        self.connection = connection
+        self._pid = os.fork()
+        if self._pid:
+            return
+        try:
+            work()
+        except BaseException as error:
+            sys.excepthook(type(error), error, error.__traceback__)
+            os._exit(1)
+        os._exit(0)
+
+    def receive(self) -> Any:
+        """Return the next message, or raise Crashed."""
+        # A process that the call started may hold the pipe open, so end-of-file may never come.
+        while not self.connection.poll(processes.POLL_SECONDS):
+            if os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                break
+        with contextlib.suppress(EOFError, OSError):
+            if self.connection.poll():
+                return self.connection.recv()
+        _, wait_status = os.waitpid(self._pid, 0)
+        self._pid = 0
+        raise Crashed(os.waitstatus_to_exitcode(wait_status))
+
+    def end(self) -> None:
+        """Kill the child. Do not wait for it, since unmapping torch or ending a device context is slow."""
+        self.connection.close()
+        if self._pid:
+            os.kill(self._pid, signal.SIGKILL)
+            self._dying.append(self._pid)
+        self._dying[:] = [pid for pid in self._dying if os.waitpid(pid, os.WNOHANG)[0] == 0]
+
+
+os.register_at_fork(after_in_child=_Child._dying.clear)
+
+
+class _Worker(_Child):
     def __init__(self, service: Service) -> None:
-        self._connection, theirs = Pipe()
-        self._pid = _fork(lambda: _work(service, theirs))
+        ours, theirs = Pipe()
+        super().__init__(lambda: _work(service, theirs), ours)
         theirs.close()
         self._is_ready = False
         self.is_on_host = False
@@ -111,46 +154,28 @@ class _Worker:
         if self._is_ready:
             return
         try:
-            greeting = self._receive()
+            self.is_on_host = self._next_message()
         except Crashed as crash:
             raise CaptureError(f"the process that makes the call could not start: it ended with {crash}") from None
-        self.is_on_host = greeting
         self._is_ready = True
 
     def ask(self, request: object) -> _Reply | None:
         """Return None if the worker has declined the request."""
         self.wait_until_ready()
+        self.has_ended = True
         try:
-            self._connection.send(request)
-        except OSError:  # It was killed while idle, or by a thread that an earlier call left behind.
-            self.has_ended = True
+            self.connection.send(request)
+        except OSError:  # It was killed while idle, perhaps by a thread that an earlier call left behind.
             return None
-        reply: _Reply | None = self._receive()
+        reply: _Reply | None = self._next_message()
         self.has_ended = not reply or reply.is_last
         return reply
 
-    def end(self) -> None:
-        """Kill the worker. Do not wait for it, since ending a device context is slow."""
-        self._connection.close()
-        if self._pid:
-            os.kill(self._pid, signal.SIGKILL)
-            _dying.append(self._pid)
-        _dying[:] = [pid for pid in _dying if os.waitpid(pid, os.WNOHANG)[0] == 0]
-
-    def _receive(self) -> Any:
-        try:
-            message = self._connection.recv()
-        except (EOFError, ConnectionError):
-            status = _wait_for(self._pid)
-            self._pid = 0
-            self.has_ended = True
-            raise Crashed(status) from None
+    def _next_message(self) -> Any:
+        message = self.receive()
         if isinstance(message, Error):  # The worker cannot use its device.
             raise message
         return message
-
-
-_dying: list[int] = []
 
 
 def _work(service: Service, connection: Connection[Any, Any]) -> None:
@@ -162,7 +187,7 @@ def _work(service: Service, connection: Connection[Any, Any]) -> None:
         request = connection.recv()
         while True:
             value = service.answer(request, device)
-            is_usable = not device.is_host and device.release()
+            is_usable = device.release() and bool(service.may_reuse or not device.is_host)
             _fflush(None)
             connection.send(_Reply(value, is_last=not is_usable))
             request = connection.recv()
@@ -170,8 +195,6 @@ def _work(service: Service, connection: Connection[Any, Any]) -> None:
                 connection.send(None)
                 return
 
-    # Only the worker may hold its end open. Otherwise the server could not tell that the worker has died.
-    os.register_at_fork(after_in_child=connection.close)
     platform, index, *identity = sys.argv[1:]
     try:
         if any(identity):
@@ -199,33 +222,17 @@ def _find_device(platform: str, identity: str) -> Device:
 
 def in_fork(answer: Callable[[], T]) -> T:
     """Call `answer` in a fork of this process, and return its result. Raise Crashed if the fork dies."""
-    with open(_core.memory_file("reply"), "r+b") as file:
+    ours, theirs = Pipe(duplex=False)
 
-        def write_reply() -> None:
-            file.write(pickle.dumps(answer()))
-            file.flush()
+    def reply() -> None:
+        result = answer()
+        _fflush(None)
+        theirs.send(result)
 
-        status = _wait_for(_fork(write_reply))
-        file.seek(0)
-        reply = file.read()
-    if status or not reply:
-        raise Crashed(status)
-    return pickle.loads(reply)  # type: ignore[no-any-return]
-
-
-def _fork(work: Callable[[], None]) -> int:
-    """Start a child that does `work` and exits. Return its process id."""
-    if child := os.fork():
-        return child
+    child = _Child(reply, ours)
+    theirs.close()
     try:
-        work()
-    except BaseException as error:
-        sys.excepthook(type(error), error, error.__traceback__)
-        os._exit(1)
-    _fflush(None)
-    os._exit(0)
-
-
-def _wait_for(child: int) -> int:
-    _, wait_status = os.waitpid(child, 0)
-    return os.waitstatus_to_exitcode(wait_status)
+        result: T = child.receive()
+        return result
+    finally:
+        child.end()

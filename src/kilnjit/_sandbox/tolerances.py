@@ -72,7 +72,7 @@ def of_rounding(dtype: str, expected: memoryview, rtol: float | None = None) -> 
 
 
 def negligible(dtype: str, expected: memoryview) -> float:
-    """Return an error that is nothing beside the array's mean. Two algorithms may differ that much in a tiny element."""
+    """Return an atol that is tiny beside the array's mean. Two algorithms may differ that much in a small element."""
     dtype = _COMPLEX_PART_DTYPES.get(dtype, dtype)
     magnitudes = _sample_magnitudes(dtype, expected) if "float" in dtype and dtype in DTYPE_SIZES else []
     if not magnitudes:
