@@ -51,7 +51,9 @@ def _right_call(report: Report, where: str, function: Any, *arguments: Any) -> N
     seconds = statistics.median(timed(lambda: _passes(function, *arguments)) for _ in range(21))
     report.amount(f"Checking a right extension call on 1 MB, {where}", seconds, "ms", 0.3)
     compared = functools.partial(_passes, function, *arguments, reference=lambda x, *_: 2 * x)
-    report.amount(f"The same with a reference, {where}", statistics.median(timed(compared) for _ in range(21)), "ms", 0.3)
+    report.amount(
+        f"The same with a reference, {where}", statistics.median(timed(compared) for _ in range(21)), "ms", 0.3
+    )
 
 
 def host(report: Report) -> None:

@@ -136,6 +136,6 @@ def test_from_an_unmodified_program_to_the_source_line(ext, tmp_path):
 
 def test_the_compile_of_a_kernel_on_demand_is_no_hang():
     program = (
-        LOAD + "print(kj.check(ext.twice, torch.ones(10, device='cuda'), 1, 256, timeout=0.3).findings[0].message)"
+        LOAD + "print(kj.check(ext.twice, torch.ones(10, device='cuda'), 1, 256, timeout=0.1).findings[0].message)"
     )
     assert run(program, env={"KILNJIT_KERNELS": "on-demand"}).startswith("scale_kernel wrote past the end")

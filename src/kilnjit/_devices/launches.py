@@ -18,6 +18,7 @@ class RunWatch(NamedTuple):
     delay: float  # If not 0, work on any other stream starts this many seconds late.
     watched: Callable[[], int | None]  # Gives the address of a byte, to find out which kernel changes that byte.
     on_new_kernel: Callable[[], None]
+    poison_scratch_memory: Callable[[], object]  # Queues work on the caller's stream, which needs the whole device.
 
 
 class Launches:

@@ -157,7 +157,7 @@ class Gpu(Device):
 
     def fill_scratch_memory(self, byte: int) -> bool:
         if self._filler:
-            self._filler.fill(byte)
+            self._filler.fill(byte, self.stream)
         return self._filler is not None
 
     @functools.cached_property

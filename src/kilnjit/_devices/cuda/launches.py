@@ -143,6 +143,9 @@ class CudaLaunches(Launches):
             mark.progress = mark.byte_before = mark.byte_after = 0
             self._copy_watched(mark, _Mark.byte_before.offset, stream)
             self._write_progress(mark, _STARTED, stream)
+            # Any earlier kernel may have overwritten the poison. With several streams, one may wait for this kernel.
+            if self._observation and not self.uses_other_streams:
+                self._observation.poison_scratch_memory()
         except LaunchError:  # An earlier kernel has faulted. The launch will tell the caller so.
             return None
         self._launches.append(_Launch(kernel, mark))

@@ -114,9 +114,9 @@ class SharedMemoryFiller:
         self._blocks = _FILL_BLOCKS_PER_MULTIPROCESSOR * driver.device_attribute(device, driver.MULTIPROCESSOR_COUNT)
         driver.call("cuFuncSetAttribute", self._function, driver.MAX_DYNAMIC_SHARED_SIZE_BYTES, self._size)
 
-    def fill(self, byte: int) -> None:
+    def fill(self, byte: int, stream: int) -> None:
         values = [c_uint(byte * 0x01010101), c_uint(self._size)]
-        _launch(self._function, self._blocks, _FILL_THREADS, self._size, values)
+        _launch(self._function, self._blocks, _FILL_THREADS, self._size, values, stream)
 
 
 def _load(ptx: bytes, name: str, device: int) -> c_void_p:
@@ -124,6 +124,8 @@ def _load(ptx: bytes, name: str, device: int) -> c_void_p:
     return c_void_p(driver.module_function(module, name))
 
 
-def _launch(function: c_void_p, blocks: int, threads: int, smem: int, values: Sequence[c_uint | c_uint64]) -> None:
+def _launch(
+    function: c_void_p, blocks: int, threads: int, smem: int, values: Sequence[c_uint | c_uint64], stream: int = 0
+) -> None:
     arguments = (c_void_p * len(values))(*map(ctypes.addressof, values))
-    driver.call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, smem, None, arguments, None)
+    driver.call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, smem, c_void_p(stream), arguments, None)

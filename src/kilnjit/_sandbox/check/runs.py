@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import signal
@@ -66,6 +67,7 @@ class Runner(abc.ABC):
         self.device = device
         self.arena = Arena(request.manifest, request.folder, device, variable_addresses)
         self.has_shared_memory = False
+        self.grace_seconds = 0.0  # The next run may exceed the time limit by this much.
         self.suspect: Finding | None = None  # What a crash of the next run would prove.
         self._missed_calls = 0  # Allocations and launches that other threads made in the last run.
         self._log_start = os.lseek(_STDERR, 0, os.SEEK_CUR)
@@ -93,14 +95,14 @@ class Runner(abc.ABC):
 
     def run(self, setting: Setting, outputs_path: str | None = None) -> FinishedRun:
         memory = self.arena.load(setting)
-        self.has_shared_memory = self.device.fill_scratch_memory(setting.poison_for(Part.SHARED_MEMORY, 0))
-        self.device.finish()
+        self.has_shared_memory = self._poison_scratch_memory(setting)
         os.ftruncate(_STDERR, self._log_start)  # Keep only what the last run prints.
         os.lseek(_STDERR, self._log_start, os.SEEK_SET)
         self._write_progress(setting, [])
         if self.device.is_host:
             return self._in_fork(setting, memory, outputs_path)
         run = self._here(setting, lambda: self._bind(memory)(), outputs_path)
+        self.grace_seconds = 0.0
         if not self.device.fault():
             self._end_run()
         return run
@@ -122,7 +124,7 @@ class Runner(abc.ABC):
         result = outputs = culprit = None
         start = time.perf_counter()
         try:
-            with timing.time_limit(self.request.timeout + MAX_DELAYS * setting.delay):
+            with timing.time_limit(self.request.timeout + self.grace_seconds + MAX_DELAYS * setting.delay):
                 with self._observing(setting):
                     result = call()
                 if setting.delay and outputs_path:
@@ -164,12 +166,16 @@ class Runner(abc.ABC):
             self._write_progress(setting, launches.kernels)
 
         launches = self.device.launches
-        launches.begin(RunWatch(self.device.stream, setting.delay, watched, on_new_kernel))
+        poison = functools.partial(self._poison_scratch_memory, setting)
+        launches.begin(RunWatch(self.device.stream, setting.delay, watched, on_new_kernel, poison))
         _core.activate_hooks(True)
         try:
             yield
         finally:
             self._missed_calls = _core.activate_hooks(False)
+
+    def _poison_scratch_memory(self, setting: Setting) -> bool:
+        return self.device.fill_scratch_memory(setting.poison_for(Part.SHARED_MEMORY, 0))
 
     def _ignored_error(self) -> Fault | None:
         ignored = self.device.launches.take_ignored_error()

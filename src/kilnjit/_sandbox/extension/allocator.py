@@ -28,6 +28,9 @@ _ALLOC_CPU = "_ZN3c109alloc_cpuEm"
 _FREE_CPU = "_ZN3c108free_cpuEPv"
 _STREAM_HANDLE = "_ZNK3c104cuda10CUDAStream6streamEv"  # Code calls `CUDAStream::stream()` to queue work on a stream.
 _GPU_MEMORY = "cuda"
+# A binary with this text compiles each kernel at its first use, and waits for that in these functions.
+_ON_DEMAND_MARK = b"kilnjit._kernel_server"
+_WAITS_FOR_COMPILER = ("waitpid", "send", "recv")
 
 
 class GuardedAllocator:
@@ -58,14 +61,10 @@ class GuardedAllocator:
 
     def serve(self, extension: Importer) -> None:
         """Hook an extension's own imports."""
-        extension.redirect(
-            {
-                "cudaMalloc": self._malloc,
-                "cudaFree": self._synchronizing_free,
-                _STREAM_HANDLE: self._stream_handle,
-                "recv": _UNTIMED,  # Waits for a kernel that is compiled on demand.
-            }
-        )
+        hooks = {"cudaMalloc": self._malloc, "cudaFree": self._synchronizing_free, _STREAM_HANDLE: self._stream_handle}
+        if _ON_DEMAND_MARK in extension.elf.data:
+            hooks |= dict.fromkeys(_WAITS_FOR_COMPILER, _UNTIMED)
+        extension.redirect(hooks)
 
     @property
     def lasting_bytes(self) -> int:

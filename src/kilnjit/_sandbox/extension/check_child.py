@@ -23,6 +23,7 @@ from kilnjit._sandbox.manifests import RESULT
 from kilnjit._sandbox.restored_call import Memory, captured_binary
 from kilnjit.errors import CaptureError
 
+_START_UP_SECONDS = 3.0  # For libraries such as cuBLAS and cuDNN, which start up within a process's first call.
 _MAX_LASTING_BYTES = 1 << 30  # A worker whose calls have kept more memory than this is replaced.
 
 
@@ -32,6 +33,10 @@ class _WorkerState:
     def __init__(self) -> None:
         self.allocator = allocator.GuardedAllocator()
         self._extension: RestoredExtension | None = None
+
+    @property
+    def is_new(self) -> bool:
+        return self._extension is None
 
     def extension_for(self, request: CheckRequest, device: Device) -> RestoredExtension:
         if not restored.is_for_this_torch(request.manifest):
@@ -60,12 +65,15 @@ class ExtensionRunner(Runner):
     def __init__(self, worker: _WorkerState, request: CheckRequest, device: Device) -> None:
         manifest = request.manifest
         self._allocator = worker.allocator
+        is_first = worker.is_new
         self._extension = worker.extension_for(request, device)
         self._function = self._extension.function(manifest)
         self._packed = arguments.PackedCall(manifest, device, self._extension.module)
         self._packed.adopt_settings()
         self._notes: list[str] = []
         super().__init__(request, device, self._extension.variable_addresses(manifest, device))
+        if is_first and not device.is_host:
+            self.grace_seconds = _START_UP_SECONDS
 
     def run(self, setting: Setting, outputs_path: str | None = None) -> FinishedRun:
         self._notes = []

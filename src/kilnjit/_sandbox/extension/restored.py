@@ -125,6 +125,6 @@ def call(function: Callable[..., Any], unpacked: Unpacked) -> Any:
     except Exception as error:
         text = str(error).strip().partition("\n")[0]
         if isinstance(error, torch.OutOfMemoryError) or text.startswith(_MISSING_OPERATOR):
-            raise CaptureError(f"in another process, it fails with: {text}") from None
+            raise CaptureError(f"in another process, it fails with: {text.partition('. ')[0]}") from None
         failure = LaunchError(f"raised {type(error).__name__}: {text}")
     raise failure  # Raised here, the error keeps no reference to the call's tensors.

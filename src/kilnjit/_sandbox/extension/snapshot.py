@@ -50,8 +50,9 @@ def identity_of(call: ExtensionCall) -> object:
         return None if isinstance(value, float | complex) else tensors.value_of("", value)
 
     leaves = tensors.leaves("", [call.args, call.keywords])
-    stream = _device_of(call).stream
-    return call.function, torch.is_grad_enabled(), bool(stream), tuple((name, essence(leaf)) for name, leaf in leaves)
+    device = _device_of(call)
+    modes = torch.is_grad_enabled(), bool(device.stream), device.within(device.is_recording_a_graph)
+    return call.function, modes, tuple((name, essence(leaf)) for name, leaf in leaves)
 
 
 def _device_of(call: ExtensionCall) -> Device:

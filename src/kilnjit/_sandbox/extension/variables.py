@@ -13,7 +13,7 @@ from kilnjit._devices.host.loader import thread_local_block
 from kilnjit._system import elf
 
 # The first name in the symbols of libraries' variables, which inline functions bring into an extension.
-_LIBRARIES = frozenset("at c10 caffe2 torch pybind11 fmt cub thrust cuda cute cutlass std __gnu_cxx".split())
+_LIBRARIES = frozenset("at c10 caffe2 torch pybind11 fmt cub thrust cuda cute cutlass std __gnu_cxx kilnjit".split())
 # What torch's and pybind11's macros define.
 _FROM_MACROS = r".*(TORCH_LIBRARY|PyInit_|pybind11_(module|exec|init))|DW\.ref\.|.*__sti__|.*__nv_|.*__kilnjit"
 
