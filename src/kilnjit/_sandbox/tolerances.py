@@ -13,6 +13,8 @@ _COMPLEX_PART_DTYPES = {"complex32": "float16", "complex64": "float32", "complex
 # Default rtol for each dtype: roughly how much a sum changes when its terms are added in a different order.
 _ROUNDING = {"float16": 4e-3, "bfloat16": 3.2e-2, "float32": 2e-4, "float64": 1e-10}
 _FLOAT8_ROUNDING = 0.25
+# The error of a result that underflows. Fast math flushes all denormals of float32's range to zero.
+_UNDERFLOW = {"float16": 6e-8, "bfloat16": 1.2e-38, "float32": 1.2e-38, "float64": 2.3e-308}
 _NEGLIGIBLE_SHARE = 1e-3  # Of the default rtol.
 _SAMPLE_COUNT = 1009  # Prime, so that the sampling stride is unlikely to line up with an array's rows.
 _MASK_FACTOR = 1024  # Values this many times larger than the smallest ones are fill values, like attention's -1e9.
@@ -75,10 +77,11 @@ def negligible(dtype: str, expected: memoryview) -> float:
     """Return an atol that is tiny beside the array's mean. Two algorithms may differ that much in a small element."""
     dtype = _COMPLEX_PART_DTYPES.get(dtype, dtype)
     magnitudes = _sample_magnitudes(dtype, expected) if "float" in dtype and dtype in DTYPE_SIZES else []
+    underflow = _UNDERFLOW.get(dtype, 0.0)
     if not magnitudes:
-        return 0.0
+        return underflow
     mean = min(sum(magnitudes) / len(magnitudes), 1.0)  # A larger mean may be due to fill values.
-    return _ROUNDING.get(dtype, _FLOAT8_ROUNDING) * _NEGLIGIBLE_SHARE * mean
+    return max(_ROUNDING.get(dtype, _FLOAT8_ROUNDING) * _NEGLIGIBLE_SHARE * mean, underflow)
 
 
 def _sample_magnitudes(dtype: str, data: memoryview) -> list[float]:

@@ -184,6 +184,10 @@ def test_what_agrees_with_a_reference(ext, reference, options, passes):
     assert bool(kj.check(ext.twice, torch.arange(4.0), 0, reference=reference, **options)) == passes
 
 
+def test_an_underflow_is_no_mismatch(ext):
+    assert kj.check(ext.twice, torch.tensor([0, -1e-45]), 0, reference=lambda x, _: torch.zeros(2))
+
+
 def test_numbers_among_the_results_are_compared(ext):
     checked = kj.check(ext.with_scratch, torch.ones(3), 8, 8, reference=lambda x, *_: (x + 1, x * 8, np.float32(7)))
     assert checked.findings[0].message == "the result[2] is 8.0, but the reference gives 7.0"
