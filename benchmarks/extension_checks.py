@@ -6,6 +6,8 @@ As a program, this module is one of the processes that those measurements start.
 from __future__ import annotations
 
 import functools
+import importlib.machinery
+import importlib.util
 import os
 import re
 import shutil
@@ -38,6 +40,8 @@ TASKS = {
 ENDING = [case for case in PLANTED if case.name != "spins_for_ever"]
 SANITIZER = ["compute-sanitizer", "--destroy-on-device-error", "kernel", "--print-limit", "0", "--show-backtrace", "no"]
 SANITIZER_TOOLS = ("memcheck", "initcheck", "racecheck")
+SANITIZER_SECONDS = 40  # A fault can make a tool hang.
+SELF = [sys.executable, "-m", "benchmarks.extension_checks"]
 
 
 def _passes(*call: Any, **keywords: Any) -> None:
@@ -112,14 +116,32 @@ def judging(report: Report) -> None:
         report.speedup(f"Building, checking and timing {name}", seconds, peer, float(text.split()[-1]), 10)
 
 
-def _call_planted() -> None:
-    """Call each faulty function, after a line that names it."""
-    module = planted.extension("cuda")
-    for case in ENDING:
+def _call_planted(library: str, first: str) -> None:
+    """Call each faulty function from the one with the index `first` on, after a line that names it."""
+    loader = importlib.machinery.ExtensionFileLoader("planted", library)
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("planted", loader, origin=library))
+    loader.exec_module(module)
+    for case in ENDING[int(first) :]:
         arguments = inputs(case, "cuda")
         print("CASE", case.name, flush=True)
-        getattr(module, case.name)(*arguments, True).cpu()
-        time.sleep(0.1)  # The sanitizer prints from another process.
+        try:
+            getattr(module, case.name)(*arguments, True).cpu()
+        finally:
+            time.sleep(0.2)  # The sanitizer prints from another process.
+
+
+def _caught_by(tool: str, library: str, variables: dict[str, str]) -> set[str]:
+    """Return the cases that a tool reports. A fault may end the program, which is then started at the next case."""
+    parts: list[str] = []
+    while len(parts) < len(ENDING):
+        command = [*SANITIZER, "--tool", tool, *SELF, "planted", library, str(len(parts))]
+        limited = ["timeout", "--signal", "KILL", str(SANITIZER_SECONDS), *command]
+        printed = subprocess.run(limited, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True).stdout
+        if "CASE " not in printed:
+            raise RuntimeError(f"under {tool}, the program did not start:\n{printed[-2000:]}")
+        parts += printed.split("CASE ")[1:]
+        print(f"{tool} {variables}: {len(parts)} cases, {len(printed):,} characters", file=sys.stderr, flush=True)
+    return {part.split()[0] for part in parts if re.search(r"=+ (Invalid|Uninit|Host API|Error: Race)", part)}
 
 
 def catches(report: Report) -> None:
@@ -131,15 +153,14 @@ def catches(report: Report) -> None:
     report.amount(f"Planted faults that kj.check catches, of {len(ENDING)}", len(ours), "faults")
     report.amount("The time of those checks", time.perf_counter() - start, "s")
 
-    def caught_by(tool: str, variables: dict[str, str]) -> set[str]:
-        parts = _run_self([*SANITIZER, "--tool", tool], "planted", "", **variables).split("CASE ")[1:]
-        if len(parts) != len(ENDING):
-            raise RuntimeError(f"under {tool}, the program ended early")
-        return {part.split()[0] for part in parts if re.search(r"=+ (Invalid|Uninit|Host API|Error|Warning)", part)}
-
-    for state, variables in (("on", {}), ("off", {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})):
-        with ThreadPoolExecutor() as pool:
-            caught = list(pool.map(functools.partial(caught_by, variables=variables), SANITIZER_TOOLS))
+    states = {"on": {}, "off": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}}
+    with ThreadPoolExecutor(len(states) * len(SANITIZER_TOOLS)) as pool:
+        runs = {
+            state: [pool.submit(_caught_by, tool, module.__file__, variables) for tool in SANITIZER_TOOLS]
+            for state, variables in states.items()
+        }
+    for state, futures in runs.items():
+        caught = [future.result() for future in futures]
         report.amount(f"memcheck's catches, with torch's allocator {state}", len(caught[0]), "faults")
         together = set().union(*caught)
         missed = ", ".join(case.name for case in ENDING if case.name not in together)
@@ -153,7 +174,7 @@ def _has_sanitizer(report: Report) -> bool:
 
 
 def _run_self(wrapper: list[str], role: str, name: str, **variables: str) -> str:
-    command = [*wrapper, sys.executable, "-m", "benchmarks.extension_checks", role, name]
+    command = [*wrapper, *SELF, role, name]
     finished = subprocess.run(command, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True)
     if finished.returncode:
         raise RuntimeError(f"{role} {name} failed:\n{finished.stdout[-2000:]}{finished.stderr[-2000:]}")
@@ -161,5 +182,4 @@ def _run_self(wrapper: list[str], role: str, name: str, **variables: str) -> str
 
 
 if __name__ == "__main__":
-    _role, _name = sys.argv[1:]
-    {"judge": _judge_with_torch, "call": _call_once, "planted": lambda name: _call_planted()}[_role](_name)
+    {"judge": _judge_with_torch, "call": _call_once, "planted": _call_planted}[sys.argv[1]](*sys.argv[2:])
