@@ -88,6 +88,10 @@ def test_the_default_stream_is_another_stream_if_the_caller_is_not_on_it(ext, x)
         assert kj.check(ext.two_steps, x, 0, 0, False, reference=lambda x, *_: 2 * x)
 
 
+def test_the_use_of_a_freed_tensor_is_found(ext, x):
+    assert only_finding(kj.check(ext.dangling, x)).kind == "use_after_free"
+
+
 def test_a_call_may_capture_and_launch_a_graph(ext, x):
     assert kj.check(ext.through_a_graph, x, reference=lambda x: 2 * x)
 

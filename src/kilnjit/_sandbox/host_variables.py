@@ -6,7 +6,8 @@ Plain values travel. An address would mean nothing in another process. A flag or
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kilnjit._model.formats.capture import NoteKind, Region
@@ -17,6 +18,9 @@ from kilnjit._sandbox.capture.transfer import Span
 from kilnjit._variables.instance import may_be_address
 
 _MAX_SEARCHED_BYTES = 1 << 20
+_DL_INFO_BYTES = 4 * ADDRESS_SIZE
+
+_libc = ctypes.CDLL(None)
 
 
 class LiveVariable(NamedTuple):
@@ -28,9 +32,19 @@ class LiveVariable(NamedTuple):
 
 
 def holds_address(value: bytes) -> bool:
+    return any(_addresses_in(value))
+
+
+def holds_heap_address(value: bytes) -> bool:
+    """Ignore addresses within libraries, which a short string, an undefined tensor or a virtual class holds."""
+    description = ctypes.create_string_buffer(_DL_INFO_BYTES)
+    return any(not _libc.dladdr(ctypes.c_void_p(address), description) for address in _addresses_in(value))
+
+
+def _addresses_in(value: bytes) -> Iterator[int]:
     size = min(len(value), _MAX_SEARCHED_BYTES)
     words = memoryview(value)[: size - size % ADDRESS_SIZE].cast("Q")
-    return any(map(may_be_address, set(words)))
+    return filter(may_be_address, set(words))
 
 
 def carry(snapshot: BaseSnapshot, variables: Sequence[LiveVariable]) -> None:
@@ -41,7 +55,7 @@ def carry(snapshot: BaseSnapshot, variables: Sequence[LiveVariable]) -> None:
     changed = [variable for variable, value in values.items() if value != variable.initial]
     with_addresses = [item for item in changed if not item.region.symbol or holds_address(values[item])]
     # A plain value may describe what a pointer leads to, as a buffer's capacity does. So it cannot travel alone.
-    has_global_pointer = any(not variable.is_local for variable in with_addresses)
+    has_global_pointer = any(holds_heap_address(values[item]) for item in with_addresses if not item.is_local)
 
     unsaved = []
     for variable in changed:

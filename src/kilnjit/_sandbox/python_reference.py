@@ -20,6 +20,7 @@ from kilnjit._sandbox.capture.spool import Spool
 from kilnjit._sandbox.capture.transfer import Span
 from kilnjit._sandbox.comparison.messages import Expected, ExpectedArray
 from kilnjit._sandbox.staged_call import StagedCall
+from kilnjit._sandbox.tolerances import is_floating
 from kilnjit._system import file_state
 from kilnjit.errors import ArgumentError
 
@@ -41,11 +42,11 @@ def run(
     call: ReferenceCall,
     staged: StagedCall,
     spool: Spool,
-    changed: Sequence[str] | None = None,
+    choose: Callable[[Sequence[object]], list[str]] | None = None,
 ) -> Expected:
     """Call the reference and save the outputs that it returns or writes. Then restore the caller's arrays.
 
-    `changed` names the arrays that the real call changes, if that is known. A reference may return just those.
+    With `choose`, a reference may return only some of the writable arrays. It gets their shapes, and names them.
     """
     views = {
         staged.name_of(view.name): view
@@ -57,7 +58,7 @@ def run(
     in_place = {name: array for name, array in given.items() if name in written}
     backups = {name: spool.save(span_of(array)) for name, array in given.items()}
     try:
-        returned = call.run_function(function)
+        returned = call.run_function(lambda *args, **keywords: function(*_aliased(args), **_aliased(keywords)))
         values = _as_list(returned)
         names = list(call.output_names or written)
         result = None
@@ -68,12 +69,13 @@ def run(
         if has_result and is_last_a_result and not getattr(values[-1], "shape", ()):
             number = values.pop()
             result = result_text(staged.manifest.result, number.item() if hasattr(number, "item") else number)
-        if values and changed is not None and not call.output_names:
-            names = returned_names(len(values), names, changed)
         shapes = [tuple(getattr(value, "shape", ())) if _is_numeric(value) else None for value in values]
+        if values and choose and not call.output_names:
+            names = choose(shapes)
         if (values or call.output_names) and shapes != [written[name].shape for name in names]:
             wanted = ", ".join(f"{name} ({written[name].dtype} {list(written[name].shape)})" for name in names)
-            raise ArgumentError(f"the reference must write its outputs, or return arrays laid out as {wanted}.")
+            expected = f"write its outputs, or return arrays laid out as {wanted}" if wanted else "return no array"
+            raise ArgumentError(f"the reference must {expected}.")
         values = [_with_dtype(value, written[name]) for name, value in zip(names, values, strict=False)]
         arrays = in_place | {name: described(value) for name, value in zip(names, values, strict=False)}
         return Expected({name: _save(array, spool) for name, array in arrays.items()}, result)
@@ -82,10 +84,16 @@ def run(
             _restore(span_of(given[name]), blob, spool)
 
 
-def returned_names(count: int, writable: Sequence[str], changed: Sequence[str]) -> list[str]:
-    """Return the arrays that a reference means by returning `count` values: the last ones that the call changed."""
-    chosen = sorted(writable, key=lambda name: name in changed)[-count:]
-    return [name for name in writable if name in chosen]
+def _aliased(value: Any) -> Any:
+    """Give each torch or NumPy array a new object for its memory. The caller's keeps its shape, history and version."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_aliased, value))
+    if type(value) is dict:
+        return {key: _aliased(item) for key, item in value.items()}
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if torch and isinstance(value, torch.Tensor):
+        return value.data
+    return value.view() if numpy and isinstance(value, numpy.ndarray) else value
 
 
 def _given(call: ReferenceCall, staged: StagedCall, view: View) -> Array:
@@ -120,12 +128,21 @@ def _is_numeric(value: object) -> bool:
 
 def _with_dtype(value: Any, view: View) -> Any:
     """Convert a reference's output to the dtype that the C++ function writes. A reference is often more precise."""
+    is_real = "complex" not in view.dtype
+    if is_real and "complex" in str(getattr(value, "dtype", type(value))):
+        raise ArgumentError(f"the reference returns complex numbers for {view.name}, whose dtype is {view.dtype}.")
     if hasattr(value, "detach"):
-        return value.detach().to(getattr(sys.modules["torch"], view.dtype)).resolve_conj().resolve_neg()
-    import numpy
+        converted = value.detach().to(getattr(sys.modules["torch"], view.dtype)).resolve_conj().resolve_neg()
+    else:
+        import numpy
 
-    dtype: Any = outputs.numpy_dtype(view.dtype) if view.dtype != "record" else None
-    return value.astype(dtype or value.dtype) if is_array(value) else numpy.asarray(value, dtype)
+        dtype: Any = outputs.numpy_dtype(view.dtype) if view.dtype != "record" else None
+        value = value if is_array(value) else numpy.asarray(value)
+        converted = value.astype(dtype or value.dtype)
+    is_rounded = is_floating(view.dtype) or not is_real or converted.dtype == value.dtype
+    if not (is_rounded or bool((converted == value).all())):
+        raise ArgumentError(f"the reference returns values for {view.name} that {view.dtype} cannot hold.")
+    return converted
 
 
 def described(value: object) -> Array:

@@ -16,17 +16,29 @@ _partly_checked: dict[str, None] = {}
 
 
 def count_checked(name: str, gaps: tuple[str, ...]) -> None:
+    _report_if_worker()
     _counts["checked"] += 1
     if gaps:
         _partly_checked[name] = None
 
 
 def count_repeat() -> None:
+    _report_if_worker()
     _counts["repeated"] += 1
 
 
 def count_unchecked(name: str, reason: str) -> None:
+    _report_if_worker()
     _unchecked[name, reason] += 1
+
+
+def _report_if_worker() -> None:
+    """A forked worker, such as a DataLoader's, runs only multiprocessing's own exit handlers."""
+    is_first_call = not (_counts or _unchecked)
+    if is_first_call and "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():
+        atexit.unregister(_report)
+        label = f" in the worker process {os.getpid()}"
+        sys.modules["multiprocessing.util"].Finalize(None, _report, (label,), exitpriority=0)
 
 
 def _calls(count: int) -> str:
@@ -34,13 +46,13 @@ def _calls(count: int) -> str:
 
 
 @atexit.register
-def _report() -> None:
+def _report(where: str = "") -> None:
     main = getattr(sys.modules.get("__main__"), "__spec__", None)
     own_programs = ("kilnjit._cli", "kilnjit._kernel_server", "kilnjit._packages.stand_in_main")
     is_own_program = (main and main.name.startswith("kilnjit.")) or any(name in sys.modules for name in own_programs)
     if is_own_program or settings.read().is_off("KILNJIT_CHECK"):
         return
-    line = f"KILNJIT_CHECK checked {_calls(_counts['checked'])}"
+    line = f"KILNJIT_CHECK checked {_calls(_counts['checked'])}{where}"
     if _counts["repeated"]:
         line += f", and skipped {_calls(_counts['repeated'])} like those"
     if _partly_checked:

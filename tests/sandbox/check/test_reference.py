@@ -77,9 +77,35 @@ def test_a_timeout_bounds_a_hang_unless_it_is_a_parameter(lib):
         ({"rtol": 0.1}, "only together with reference="),
         ({"reference": print, "atol": -1}, "not negative"),
         ({"timeout": 0}, "positive"),
-        ({"timeout": "1"}, "needs a number"),
+        ({"timeout": "1"}, "needs a finite number"),
     ],
 )
 def test_a_bad_option_is_refused(lib, x, options, message):
     with pytest.raises(kj.ArgumentError, match=message):
         kj.check(lib.total, x, 4, **options)
+
+
+def test_a_reference_leaves_the_callers_tensors_their_shape_history_and_version(lib):
+    x, y = torch.ones(4), torch.zeros(4)
+
+    def reference(x, y, n):
+        y.copy_(x * torch.full((), 2.0, requires_grad=True)).unsqueeze_(0)
+
+    assert kj.check(lib.scale[2], x, y, 4, reference=reference)
+    assert (y.shape, y.grad_fn, y._version) == ((4,), None, 0)
+
+
+@pytest.mark.parametrize("value", [0.5, 400, 1j])
+def test_a_reference_is_not_cut_down_to_the_outputs_dtype(value):
+    zero = kj.inline("void zero(unsigned char* y) { *y = 0; }").zero
+    with pytest.raises(kj.ArgumentError, match="the reference returns"):
+        kj.check(zero, np.ones(1, "uint8"), reference=lambda y: np.array([value]))
+
+
+def test_a_reference_that_returns_nothing_vouches_for_no_result(lib, x):
+    with pytest.raises(kj.ArgumentError, match="must return a number"):
+        kj.check(lib.total, x, 4, reference=lambda x, n: None)
+
+
+def test_a_doubt_about_which_array_the_reference_means_is_listed(lib, x):
+    assert "whether 'y' is where" in kj.check(lib.out_first, x * 0, x, 4, reference=lambda y, x, n: 2 * x).unchecked[0]

@@ -115,6 +115,13 @@ Tensor through_a_graph(Tensor x) {
   return y;
 }
 
+Tensor dangling(Tensor x) {
+  const float* gone = floats(x + 1);
+  auto y = torch::empty_like(x);
+  shift_kernel<<<blocks_for(x.numel()), 256>>>(gone, floats(y), x.numel(), 0);
+  return y;
+}
+
 float peek_on_the_host(Tensor x, int index) { return floats(x)[index]; }
 
 void check_rows(int rows) { assert_kernel<<<1, 1>>>(rows); }
@@ -131,6 +138,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("copy4", &copy4);
   m.def("on_a_side_stream", &on_a_side_stream);
   m.def("through_a_graph", &through_a_graph);
+  m.def("dangling", &dangling);
   m.def("peek_on_the_host", &peek_on_the_host);
   m.def("check_rows", &check_rows);
   m.def("spin", &spin);

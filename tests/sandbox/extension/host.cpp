@@ -69,6 +69,32 @@ void misbehave(std::string way, int64_t rows) {
 
 Tensor noisy(Tensor x) { return torch::dropout(x, 0.5, true); }
 
+Tensor dangling(Tensor x, bool returns_it) {
+  float* gone = floats(x + 1);
+  if (returns_it) return torch::from_blob(gone, x.sizes());
+  return torch::full_like(x, gone[0]);
+}
+
+Tensor foreign_memory() { return torch::from_blob(new float[2](), {2}); }
+
+void step(Tensor parameter, int64_t extra) {
+  if (!parameter.grad().defined()) return;
+  for (int64_t i = 0; i < parameter.numel() + extra; ++i) floats(parameter)[0] -= floats(parameter.grad())[i];
+}
+
+void into_the_wrong_one(Tensor x, Tensor out) { x.mul_(2); }
+
+std::vector<int64_t> surroundings(Tensor x) {
+  return {at::get_num_threads(), c10::InferenceMode::is_enabled(), x.is_inference(), x.storage_offset()};
+}
+
+Tensor drawn(at::Generator generator) { return at::rand({3}, generator); }
+
+struct Table {
+  std::vector<float> values;
+  double total(Tensor x) const { return x.numel() * torch::tensor(values).sum().item<double>(); }
+};
+
 int64_t echo(int64_t timeout) { return timeout; }
 
 enum class Sign { kPlus, kMinus };
@@ -114,6 +140,20 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("in_fours", &in_fours);
   m.def("misbehave", &misbehave);
   m.def("noisy", &noisy);
+  m.def("dangling", &dangling);
+  m.def("foreign_memory", &foreign_memory);
+  m.def("step", &step);
+  m.def("into_the_wrong_one", &into_the_wrong_one);
+  m.def("surroundings", &surroundings);
+  m.def("drawn", &drawn);
+  py::class_<Table>(m, "Table")
+      .def(py::init<std::vector<float>>())
+      .def("total", &Table::total)
+      .def(py::pickle([](const Table& table) { return py::make_tuple(torch::tensor(table.values)); },
+                      [](const py::tuple& state) {
+                        const auto values = state[0].cast<Tensor>();
+                        return Table{{floats(values), floats(values) + values.numel()}};
+                      }));
   m.def("echo", &echo, py::arg("timeout"));
   m.def("square", [](Tensor x, int64_t extra) { return Square::apply(x, extra); }, py::arg("x"), py::arg("extra") = 0);
   m.def_submodule("inner").def("doubled", &twice);

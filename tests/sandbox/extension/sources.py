@@ -11,6 +11,14 @@ _WITH_STATE = """
 static int width = 99;
 static std::vector<int> widths;
 static const std::vector<int> kExtras = {0, 1};
+static std::string label = "unrelated";
+namespace at::native { int depth = 99; }
+float& gain() { static float value = 1; return value; }
+void set_gain(float value) { gain() = value; }
+torch::Tensor amplified(torch::Tensor x) { return x * gain(); }
+torch::Tensor remembered(torch::Tensor x) { static torch::Tensor first = 2 * x; return first.clone(); }
+void set_depth(int value) { at::native::depth = value; }
+void fill_depth(torch::Tensor y) { std::fill_n(y.data_ptr<float>(), at::native::depth, 1.0f); }
 int next_id() { static int last; return ++last; }
 void set_width(int value) { width = value; }
 void add_width(int value) { widths.push_back(value); }
@@ -30,6 +38,7 @@ def device():
 
 def with_state(name):
     functions = ["next_id", "set_width", "add_width", "fill_width", "fill_first", "fill_extra"]
+    functions += ["set_gain", "amplified", "remembered", "set_depth", "fill_depth"]
     return load_inline(name, _WITH_STATE, functions=functions, with_pytorch_error_handling=False)
 
 

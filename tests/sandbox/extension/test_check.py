@@ -105,7 +105,7 @@ def test_a_vectorised_tail_is_found(ext, is_in_place, name):
 
 
 def test_what_has_no_guards_is_listed(ext):
-    assert "other threads" in kj.check(ext.on_a_thread, torch.ones(3)).unchecked[0]
+    assert "other threads" in kj.check(ext.on_a_thread, torch.ones(3)).unchecked[-1]
     assert "guards at most 1,024" in kj.check(ext.many_temporaries, torch.ones(3), 1100).unchecked[0]
 
 
@@ -226,9 +226,71 @@ def test_a_variable_that_cannot_travel_hides_only_the_findings_that_depend_on_it
     ext = sources.with_state("heap_state")
     ext.add_width(4)
     assert named(kj.check(ext.fill_extra, torch.ones(4), 1)) == [("overrun", "y")]
-    assert "start afresh in a replay: widths" in kj.check(ext.fill_extra, torch.ones(4), 0).unchecked[0]
+    assert "widths" in kj.check(ext.fill_extra, torch.ones(4), 0).unchecked[0]
     with pytest.raises(kj.CaptureError, match="start afresh"):
         kj.check(ext.fill_first, torch.ones(4))
+
+
+def test_a_variable_in_torchs_namespace_travels():
+    ext = sources.with_state("native_state")
+    ext.set_depth(8)
+    assert kj.check(ext.fill_depth, torch.ones(8))
+
+
+def test_a_mismatch_that_depends_on_a_functions_own_static_is_refused():
+    ext = sources.with_state("local_state")
+    ext.set_gain(3)
+    with pytest.raises(kj.CaptureError, match="start afresh"):
+        kj.check(ext.amplified, torch.ones(2), reference=lambda x: 3 * x)
+
+
+def test_a_call_that_keeps_a_tensor_vouches_for_no_later_call():
+    checked = kj.check(sources.with_state("kept_state").remembered, torch.ones(2), reference=lambda x: 2 * x)
+    assert checked.unchecked[-1].startswith("later calls, which may use what this one has kept in remembered")
+
+
+@pytest.mark.parametrize("returns_it", [False, True])
+def test_the_use_of_a_freed_tensor_is_found(ext, returns_it):
+    assert [finding.kind for finding in kj.check(ext.dangling, torch.ones(8), returns_it).findings] == [
+        "use_after_free"
+    ]
+
+
+def test_a_result_in_other_memory_is_listed(ext):
+    assert kj.check(ext.foreign_memory).unchecked == ("the memory of the result, which had no guards",)
+
+
+def test_an_arguments_gradient_travels_and_has_guards(ext):
+    parameter = torch.ones(3, requires_grad=True)
+    parameter.grad = torch.ones(3)
+    assert kj.check(ext.step, parameter, 0)
+    assert named(kj.check(ext.step, parameter, 1)) == [("overrun", "parameter.grad")]
+
+
+def test_a_result_in_the_wrong_argument_is_found(ext):
+    checked = kj.check(ext.into_the_wrong_one, torch.ones(3), torch.ones(3), reference=lambda x, out: 2 * x)
+    assert named(checked) == [("const_written", "x"), ("mismatch", "out")]
+
+
+def test_the_call_has_the_callers_threads_modes_and_offsets(ext):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with torch.inference_mode():
+            assert kj.check(ext.surroundings, torch.ones(9)[4:], reference=lambda x: [3, 1, 1, 4])
+    finally:
+        torch.set_num_threads(threads)
+    assert kj.check(ext.surroundings, torch.ones(9)[4:], reference=ext.surroundings)
+
+
+def test_objects_that_make_tensors_when_they_are_pickled(ext):
+    assert kj.check(ext.Table([1.0] * 100_000).total, torch.ones(2), reference=lambda table, x: 200_000.0)
+    assert kj.check(ext.drawn, torch.Generator(), reference=lambda generator: torch.rand(3, generator=generator))
+
+
+@pytest.mark.parametrize("wrong", [np.array(8.0), np.array([7.0]), np.False_, object(), "7", None, float("nan")])
+def test_a_number_matches_only_a_number(ext, wrong):
+    assert named(kj.check(ext.echo, 7, reference=lambda timeout: wrong)) == [("mismatch", "the result")]
 
 
 def test_an_installed_extension(ext, tmp_path):

@@ -96,6 +96,28 @@ def test_a_program_ends_with_what_was_checked_and_what_was_not(ext):
     assert "1 call of Counter.add ('self' cannot be sent" in line
 
 
+def test_a_constructor_runs_unchecked(ext):
+    line = closing_line(LOAD_HOST + "assert ext.Table([1.0] * 9).total(torch.ones(1)) == 9")
+    assert line.endswith("checked 1 call. Not checked: 1 call of Table.__init__ (it constructs an object).")
+
+
+def test_calls_from_torchscript_are_named(ext):
+    program = (
+        LOAD_HOST + "f = torch.jit.trace(lambda x: torch.ops.checked_host.twice(x), torch.ones(2)); f(torch.ones(2))"
+    )
+    line = closing_line(program)
+    assert "(torch.jit.trace is recording it)" in line
+    assert line.endswith("the calls of checked_host::twice from TorchScript.")
+
+
+def test_a_data_loaders_worker_has_its_own_line(ext):
+    program = (
+        LOAD_HOST
+        + "list(torch.utils.data.DataLoader([1.0], num_workers=1, multiprocessing_context='fork', collate_fn=lambda x: ext.twice(torch.tensor(x), 0)))"
+    )
+    assert "checked 1 call in the worker process" in finish(start(program, env=CHECKING))[1]
+
+
 def test_a_program_without_calls_says_so():
     assert closing_line("") == "kilnjit: KILNJIT_CHECK checked 0 calls."
     assert finish(start("", env={"KILNJIT_CHECK": "0"}))[1] == ""

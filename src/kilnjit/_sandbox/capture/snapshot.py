@@ -38,7 +38,10 @@ def result_text(type: StoredType, result: object) -> str | None:
 
 
 def fresh_state_note(names: Sequence[str]) -> str:
-    return f"its library's variables start afresh in a replay: {', '.join(names[:_MAX_VARIABLES_IN_NOTE])}."
+    listed = ", ".join(names[:_MAX_VARIABLES_IN_NOTE])
+    if len(names) > _MAX_VARIABLES_IN_NOTE:
+        listed += f" and {len(names) - _MAX_VARIABLES_IN_NOTE} more"
+    return f"its library's variables start afresh in another process: {listed}."
 
 
 class Snapshot(BaseSnapshot):

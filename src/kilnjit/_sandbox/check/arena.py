@@ -128,6 +128,9 @@ class Arena:
             self._device.synchronize()  # The call may use the memory on any stream.
         return index
 
+    def poison_freed(self, region: int) -> None:
+        self.spans[region].fill(self._setting.poison_for(Part.FREED, region))
+
     def remove(self, region: int, looks_for_strays: bool) -> Block:
         """Take a made region out of the arena. The caller now owns its block."""
         if looks_for_strays:

@@ -22,7 +22,7 @@ from kilnjit.errors import CaptureError, LaunchError
 
 _FIRST = Setting(Placement(is_at_end=True), POISONS[0])
 _SECOND = Setting(Placement(is_at_end=False), POISONS[1])
-_PARTS_OF_ARRAYS = (Part.AFTER, Part.BEFORE, Part.GAPS, Part.OUTPUT)
+_PARTS_OF_ARRAYS = (Part.AFTER, Part.BEFORE, Part.GAPS, Part.OUTPUT, Part.FREED)
 _LEAST_DELAY_SECONDS = 0.03
 _MAX_DELAY_SECONDS = 2.0
 
@@ -192,6 +192,8 @@ class Examination:
     def _dependence(self, part: Part, region: int) -> Finding:
         if part is Part.OUTPUT:
             return self._wording.read_before_written(region)
+        if part is Part.FREED:
+            return self._wording.used_after_free(region)
         if part is Part.GAPS:
             finding = self._wording.in_gaps(region, is_write=False)
         else:

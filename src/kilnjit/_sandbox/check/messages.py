@@ -38,8 +38,8 @@ class CheckRequest(NamedTuple):
 class Finding:
     """One bug that a check found in a call.
 
-    `kind` is "overrun", "underrun", "const_written", "unwritten", "nondeterministic", "mismatch", "race" or "fault".
-    `location` is a place in the source, such as "k.cu:12". All fields but `kind` and `message` are None if unknown.
+    `kind` is "overrun", "underrun", "const_written", "unwritten", "use_after_free", "nondeterministic", "mismatch",
+    "race" or "fault". `location` is a place in the source, such as "k.cu:12". The other fields are None if unknown.
     """
 
     kind: str

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kilnjit import _core
 from kilnjit._model.dtypes import contiguous_strides
 from kilnjit._model.formats.capture import Manifest, ResultValue
+from kilnjit._model.numbers import NUMBER_KINDS
 from kilnjit._sandbox import tolerances
 from kilnjit._sandbox.capture import transfer
 from kilnjit._sandbox.check import outputs
 from kilnjit._sandbox.check.messages import Finding, SavedArray, SavedOutputs
 from kilnjit._sandbox.check.wording import Wording, shown
 
+_OUTPUT_NAME = r"(?i).*(out|dst|dest|result)"
 _SMALLEST_TOLERANCE = 5e-324  # With no tolerance at all, bits are compared, and -0 would differ from 0.
 
 
@@ -32,6 +36,7 @@ class PythonReference(NamedTuple):
 class Mismatches(NamedTuple):
     findings: list[Finding]
     read_only: Collection[str] = ()  # The arrays that the reference is known not to write.
+    unchecked: Sequence[str] = ()
 
 
 def inputs_of(manifest: Manifest, folder: str) -> dict[str, SavedArray]:
@@ -45,6 +50,24 @@ def changed_by(actual: SavedOutputs, inputs: Mapping[str, SavedArray]) -> list[s
     return [name for name, array in actual.arrays.items() if name in inputs and not _is_equal(array, inputs[name])]
 
 
+def arrays_meant_by(
+    shapes: Sequence[object], writable: Mapping[str, tuple[int, ...]], changed: Collection[str]
+) -> tuple[list[str], list[str]]:
+    """Return the arguments that a reference means by returning arrays of these shapes, and any doubt about that.
+
+    Those named like outputs come first, then those that the call changed, and then the last ones.
+    """
+    fitting = [name for name, shape in writable.items() if shape in shapes]
+    if len(fitting) < len(shapes):
+        fitting = list(writable)
+    named = [name for name in fitting if re.match(_OUTPUT_NAME, name)]
+    chosen = sorted(fitting, key=lambda name: (name in named, name in changed))[-len(shapes) :]
+    unsure = [name for name in chosen if name not in (*named, *fitting[-len(shapes) :])]
+    advice = "To be sure, have the reference write it"
+    doubts = [f"whether {name!r} is where the reference's result belongs. {advice}" for name in unsure]
+    return [name for name in fitting if name in chosen], doubts
+
+
 def find(
     actual: SavedOutputs,
     expected: SavedOutputs,
@@ -52,12 +75,14 @@ def find(
     reference: PythonReference,
     wording: Wording,
 ) -> Iterator[Finding]:
-    for name in dict.fromkeys([*expected.arrays, *expected.values, *actual.arrays, *actual.values]):
+    has_other_form = False
+    for name in dict.fromkeys([*actual.arrays, *actual.values, *expected.arrays, *expected.values]):
         got, wanted = actual.arrays.get(name), expected.arrays.get(name)
         if got and wanted and outputs.is_alike(got, wanted):
             if finding := _compare_arrays(got, wanted, inputs.get(name), reference, wording):
                 yield finding
-        elif not _values_agree(actual.values.get(name), expected.values.get(name), reference):
+        elif not (has_other_form or _values_agree(actual.values.get(name), expected.values.get(name), reference)):
+            has_other_form = True  # One such finding is enough. A list in place of a tensor would give one an item.
             texts = outputs.describe(name, actual), outputs.describe(name, expected)
             message = f"{shown(name)} is {texts[0]}, but the reference gives {texts[1]}"
             yield Finding("mismatch", name, message, kernel=wording.blamed_kernel)
@@ -66,10 +91,26 @@ def find(
 def _values_agree(got: ResultValue | None, wanted: ResultValue | None, reference: PythonReference) -> bool:
     if not (got and wanted):
         return False
+    if got.text is None or wanted.text is None:  # Of such values, only the types can be compared.
+        return got == wanted
+    got_number, wanted_number = _as_number(got), _as_number(wanted)
+    if got_number is None or wanted_number is None:
+        return got.text == wanted.text
+    if got.type.kind == "integer":
+        return got_number == wanted_number
     rtol, atol = reference.tolerances_for(got.type.dtype, memoryview(b""))
-    is_number = wanted.type.kind in ("integer", "real", "complex") and wanted.text not in ("True", "False")
-    type = got.type if is_number else wanted.type
-    return tolerances.results_agree(type, wanted.text, got.text, rtol, atol)
+    return tolerances.results_agree(got.type, repr(wanted_number), repr(got_number), rtol, atol)
+
+
+def _as_number(value: ResultValue) -> complex | None:
+    if value.type.kind not in NUMBER_KINDS or value.text is None:
+        return None
+    if value.text in ("False", "True"):
+        return value.text == "True"
+    for kind in (int, float, complex):
+        with contextlib.suppress(ValueError):
+            return kind(value.text)
+    return None
 
 
 def _compare_arrays(

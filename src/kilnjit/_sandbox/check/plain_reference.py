@@ -13,6 +13,7 @@ from kilnjit._sandbox.check.mismatches import Mismatches, PythonReference
 from kilnjit._sandbox.check.wording import Wording
 from kilnjit._sandbox.manifests import RESULT
 from kilnjit._sandbox.staged_call import StagedCall
+from kilnjit.errors import ArgumentError
 
 
 class GivenCall(NamedTuple):
@@ -39,11 +40,26 @@ def compare(
     wording: Wording,
 ) -> Mismatches:
     inputs = mismatches.inputs_of(wording.manifest, spool.folder)
-    expected = python_reference.run(reference.function, call, staged, spool, mismatches.changed_by(actual, inputs))
+    writable = {name: array.view.shape for name, array in actual.arrays.items()}
+    unchecked: list[str] = []
+
+    def choose(shapes: Sequence[object]) -> list[str]:
+        names, doubts = mismatches.arrays_meant_by(shapes, writable, mismatches.changed_by(actual, inputs))
+        unchecked.extend(doubts)
+        return names
+
+    expected = python_reference.run(reference.function, call, staged, spool, choose)
     arrays = {}
     for name, array in actual.arrays.items():
         saved = expected.arrays[name]
         view = array.view._replace(offset=saved.offset, strides=saved.strides)
         arrays[name] = SavedArray(view, f"{spool.folder}/{saved.file}", 0)
-    values = {RESULT: actual.values[RESULT]._replace(text=expected.result)}
-    return Mismatches(list(mismatches.find(actual, SavedOutputs(arrays, values), inputs, reference, wording)))
+    result = actual.values[RESULT]
+    if expected.result is not None:
+        result = result._replace(text=expected.result)
+    elif result.type.kind != "none" and staged.manifest.success is None:
+        if not arrays:
+            raise ArgumentError(f"the reference must return a number, since {wording.function} writes no array.")
+        unchecked.append("the result, which the reference does not return")
+    findings = mismatches.find(actual, SavedOutputs(arrays, {RESULT: result}), inputs, reference, wording)
+    return Mismatches(list(findings), unchecked=unchecked)

@@ -25,6 +25,7 @@ class Part(enum.Enum):
     BEFORE = enum.auto()
     GAPS = enum.auto()  # Between the elements of a strided array.
     OUTPUT = enum.auto()  # What an output holds before the call.
+    FREED = enum.auto()  # A tensor that the call made, after the call has freed it.
     SHARED_MEMORY = enum.auto()  # GPU shared memory. It has no region, so 0 is used as its region index.
 
 

@@ -10,19 +10,16 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from kilnjit._devices.device import Fault
-from kilnjit._model.formats.capture import ALIGNMENT, Manifest, NoteKind
+from kilnjit._model.formats.capture import ALIGNMENT, Manifest
 from kilnjit._sandbox import timing
-from kilnjit._sandbox.capture.snapshot import RAW_PREFIX
 from kilnjit._sandbox.capture.spool import Spool
-from kilnjit._sandbox.check import runs
+from kilnjit._sandbox.check import doubts, runs
 from kilnjit._sandbox.check.checked import Checked
 from kilnjit._sandbox.check.messages import CheckOutcome, CheckRequest, Finding, Progress, SavedOutputs
 from kilnjit._sandbox.check.mismatches import Mismatches
 from kilnjit._sandbox.check.wording import Wording
-from kilnjit._sandbox.manifests import notes_of
 from kilnjit._sandbox.sandbox import Crashed, Sandbox, TimedOut
 from kilnjit._system import settings
-from kilnjit.errors import CaptureError
 
 DEFAULT_TIMEOUT_SECONDS = 10
 _SETUP_SECONDS = 600  # For loading, and for compiling the kernels that were left for their first use.
@@ -30,7 +27,6 @@ _MAX_RUNS = 40  # Enough for a request whose every run takes a good part of the 
 _VECTOR_ALIGNMENT = 16
 _MAX_REMEMBERED = 1024
 _MAX_LOG_CHARACTERS = 1 << 20
-_OTHER_STATES = ("7b", "00")  # Bytes to fill the unsaved variables with.
 # Matches "k.cu:12: void f(int): Assertion `n > 0' failed". A device's message ends the condition with a backtick.
 _ASSERTION = r"([^:\s][^:]*):(\d+): .*Assertion `(.*)['`] failed"
 
@@ -47,67 +43,15 @@ class SavedCall(NamedTuple):
     compare: Callable[[SavedOutputs, Wording], Mismatches] | None = None
 
 
-class _Examined(NamedTuple):
-    checked: Checked
-    fault: Fault | None
-
-
 def check_saved_call(sandbox: Sandbox, call: SavedCall) -> Checked:
     checked, fault = _Examiner(sandbox, call).examine()
-    if checked:
-        return checked
-    if any((finding.parameter or "").startswith(RAW_PREFIX) for finding in checked.findings):
-        raise CaptureError("the call cannot be checked: it reads or writes too far from a raw address. Pass the array.")
-    doubts = _missing_data(call.manifest) if fault else []
-    doubts = doubts or _doubts_about_variables(sandbox, call, _Examined(checked, fault))
-    if doubts:
-        message = checked.findings[0].message.rstrip(".")
-        raise CaptureError(f"the call cannot be checked. In a separate process, {message}, but {doubts[0]}.")
+
+    def check_again(manifest: Manifest) -> Checked:
+        return _Examiner(sandbox, call._replace(manifest=manifest)).examine()[0]
+
+    if not checked:
+        doubts.refuse_if_in_doubt(call.manifest, checked, fault, check_again)
     return checked
-
-
-def _missing_data(manifest: Manifest) -> list[str]:
-    """List the arguments' data that the sandbox lacks. Missing data could make a correct call fail in the sandbox."""
-    notes = [text for text in notes_of(manifest, NoteKind.INCOMPARABLE) if not text.startswith("its result")]
-    notes += notes_of(manifest, NoteKind.UNFOLLOWED)
-    names = [view.name.removeprefix(RAW_PREFIX) for view in manifest.views if view.name.startswith(RAW_PREFIX)]
-    notes += [f"{name!r} is a raw address, whose extent is not known. Pass the array itself" for name in names]
-    return [text.rstrip(".") for text in notes]
-
-
-def _missing_variables(manifest: Manifest) -> list[str]:
-    return [text.rstrip(".") for text in notes_of(manifest, NoteKind.FRESH_STATE)]
-
-
-def _doubts_about_variables(sandbox: Sandbox, call: SavedCall, examined: _Examined) -> list[str]:
-    """Say why the findings may be due only to the sandbox's variables, which differ from the caller's."""
-    manifest, fault = call.manifest, examined.fault
-
-    def is_the_same_with(**changes: object) -> bool:
-        again = _Examiner(sandbox, call._replace(manifest=manifest._replace(**changes))).examine()  # type: ignore[arg-type]
-        return _essence(again.checked) == _essence(examined.checked)
-
-    if missing := _missing_variables(manifest):
-        # A null pointer and a poisoned one cause the same fault, if the device does not report the address.
-        is_vague = fault and fault.is_bad_address and fault.address is None
-        if is_vague or not manifest.unsaved or not all(region.symbol for region in manifest.unsaved):
-            return missing
-        for fill in _OTHER_STATES:
-            filled = [region._replace(fill=fill) for region in manifest.unsaved]
-            if not is_the_same_with(regions=(*manifest.regions, *filled)):
-                return missing
-    # A saved variable may say that a kernel's attributes have been set. That is true only in the caller's process.
-    is_refused = fault and manifest.uses_device and not fault.is_bad_address and not fault.is_timeout
-    first_variable = next((index for index, region in enumerate(manifest.regions) if region.symbol), None)
-    if is_refused and first_variable is not None and not manifest.launch:
-        views = tuple(view for view in manifest.views if view.region < first_variable)
-        if not is_the_same_with(regions=manifest.regions[:first_variable], views=views):
-            return ["that depends on its library's variables, which may describe this process"]
-    return []
-
-
-def _essence(checked: Checked) -> set[object]:
-    return {item.message if item.kind == "fault" else (item.kind, item.parameter) for item in checked.findings}
 
 
 class _Examiner:
@@ -116,9 +60,9 @@ class _Examiner:
         self._call = call
         self._manifest = call.manifest
         self._log = ""
-        self._unchecked = [*_missing_data(call.manifest), *_missing_variables(call.manifest)]
+        self._unchecked = [*doubts.missing_data(call.manifest), *doubts.missing_variables(call.manifest)]
 
-    def examine(self) -> _Examined:
+    def examine(self) -> tuple[Checked, Fault | None]:
         call, manifest = self._call, self._manifest
         timeout = call.timeout or settings.read().number("KILNJIT_CHECK_TIMEOUT") or DEFAULT_TIMEOUT_SECONDS
         timeout = min(timeout, timing.MAX_LIMIT_SECONDS)
@@ -136,6 +80,7 @@ class _Examiner:
                 findings.append(self._finding_for(outcome.fault, outcome.kernels))
             if call.compare and outcome.outputs and not findings:
                 comparison = call.compare(outcome.outputs, wording)
+                self._unchecked += comparison.unchecked
                 findings = comparison.findings or self._writes_to(comparison.read_only, request)
         checked = Checked(
             manifest.signature,
@@ -145,7 +90,7 @@ class _Examiner:
             log=self._log[-_MAX_LOG_CHARACTERS:],
             _fails_cleanly=bool(outcome.fault and outcome.fault.is_clean),
         )
-        return _Examined(checked, outcome.fault)
+        return checked, outcome.fault
 
     def _at_least_alignment(self, request: CheckRequest) -> CheckOutcome:
         """Examine the call with its arrays as close to the guards as it allows. Misalignment may break a right call."""

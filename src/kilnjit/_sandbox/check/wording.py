@@ -123,6 +123,11 @@ class Wording:
         message = f"{self.function} read {self.array(view)} before writing it{self._zeroing_advice}"
         return self.finding("unwritten", view, message)
 
+    def used_after_free(self, region: int) -> Finding:
+        view = self._views_in(region)[0]
+        message = f"{self.function} used the memory of {self.array(view)} after it was freed"
+        return self.finding("use_after_free", view, f"{message}. Keep a tensor alive while a pointer to it is in use")
+
     def other_values(self, view: View, offset: int, cause: str) -> Finding:
         element, position = self.position(view, offset)
         message = f"{self.function} wrote other values to {self.array(view)} in another run, first at {position}"

@@ -6,6 +6,7 @@ on those two serve every tensor, whichever library asks for it. The extension's 
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from kilnjit._devices.device import Device
 from kilnjit._sandbox import timing
 from kilnjit._sandbox.check.arena import Arena
 from kilnjit._system.interception import Hook, Importer, Words
-from kilnjit.errors import CaptureError, Error
+from kilnjit.errors import CaptureError, Error, LaunchError
 
 MAX_GUARDED = 1024  # In one run. Each takes at least 2 MB of a GPU's memory.
 # Freed memory stays mapped until the run ends, as it would in torch's cache, unless there is more than this.
@@ -42,6 +43,7 @@ class GuardedAllocator:
         self._next_address = 0
         self._regions: dict[int, int] = {}  # By address, the regions that this run has made.
         self._freed: list[int] = []  # Those of the regions that have been freed, oldest first.
+        self._unpoisoned: list[int] = []  # Those of the freed regions that still hold their data.
         self._lasting: dict[int, Block] = {}  # By address, what earlier runs made and kept, like cuBLAS's workspace.
         self.lent_arguments = 0  # How many arguments' storages are alive.
         self.unguarded_count = 0
@@ -49,10 +51,9 @@ class GuardedAllocator:
         self._malloc = Hook(self._allocate_on_gpu)
         self._stream_handle = Hook(self._get_stream_handle)
         self._synchronizing_free = Hook(lambda real, words: self._device.finish(), frees=True)
-        free = Hook(None, frees=True)
         hooks = {
-            "libc10.so": {_ALLOC_CPU: Hook(self._allocate_on_host), _FREE_CPU: free},
-            "libc10_cuda.so": {"cudaMalloc": self._malloc, "cudaFree": free},
+            "libc10.so": {_ALLOC_CPU: Hook(self._allocate_on_host), _FREE_CPU: Hook(self._free_on_host, frees=True)},
+            "libc10_cuda.so": {"cudaMalloc": self._malloc, "cudaFree": Hook(None, frees=True)},
             "libtorch_cuda.so": {_STREAM_HANDLE: self._stream_handle},
         }
         for name, its_hooks in hooks.items():
@@ -93,12 +94,36 @@ class GuardedAllocator:
         for address, region in self._regions.items():
             self._lasting[address] = self._arena.remove(region, looks_for_strays=False)
         self._freed.clear()
+        self._unpoisoned.clear()
         self._regions.clear()
+
+    def poison_freed(self, only_on_host: bool = False) -> None:
+        """Poison freed memory at the point where the real allocator could hand it out again.
+
+        On the host, that is at once. On a GPU, it is at the next allocation. But with several streams, torch may hold
+        a tensor back for work that is still queued, so GPU memory then keeps its data.
+        """
+        assert self._arena
+        self._note_freed()
+        spares_device = only_on_host or self._device.launches.uses_other_streams
+        spared = []
+        for region in self._unpoisoned:
+            if spares_device and self._arena.regions[region].memory != "host":
+                spared.append(region)
+            elif region in self._arena.blocks:
+                self._arena.poison_freed(region)
+        self._unpoisoned = spared
+
+    def _free_on_host(self, real: Callable[..., int], words: Words) -> None:
+        with timing.time_limit_paused(), contextlib.suppress(LaunchError):
+            self.poison_freed(only_on_host=True)
 
     def _note_freed(self) -> None:
         for address in _core.take_returned_addresses():
             if address in self._regions:
-                self._freed.append(self._regions.pop(address))
+                region = self._regions.pop(address)
+                self._freed.append(region)
+                self._unpoisoned.append(region)
             elif address in self._lasting:
                 self._device.finish()
                 self._lasting.pop(address).close()
@@ -134,7 +159,7 @@ class GuardedAllocator:
         if not arena or memory not in ("host", self._device.memory) or arena.made_count == MAX_GUARDED:
             return 0
         try:
-            self._note_freed()
+            self.poison_freed(only_on_host=memory == "host")
             while sum(arena.regions[region].size for region in self._freed) > _MAX_FREED_BYTES:
                 self._device.finish()
                 arena.remove(self._freed.pop(0), looks_for_strays=True).close()

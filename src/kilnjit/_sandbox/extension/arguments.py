@@ -5,10 +5,9 @@ A tensor is packed as the name of its view. Whoever unpacks the call supplies th
 
 from __future__ import annotations
 
-import contextlib
 import io
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from kilnjit._model.formats.capture import Manifest
 from kilnjit._sandbox.extension import functions, tensors
 from kilnjit._sandbox.extension.functions import ExtensionCall
 from kilnjit._sandbox.extension.tensors import Named
+from kilnjit._sandbox.extension.torch_settings import TorchSettings
 from kilnjit._variables.instance import may_be_address
 from kilnjit.errors import CaptureError
 
@@ -40,7 +40,8 @@ class CallPacker(pickle.Pickler):
         self._call = call
         self._device = device
         self._argument = ""
-        self._names: dict[int, str] = {}  # By the id of each tensor.
+        # By the id of each tensor. An object may make tensors while it is pickled, so these also keep them alive.
+        self._named: dict[int, tuple[str, torch.Tensor]] = {}
         module = call.function.extension.module
         self._members = {id(member): path for path, member in functions.members(module)} if module else {}
         self.tensors: dict[str, torch.Tensor] = {}  # Those that have memory.
@@ -48,15 +49,17 @@ class CallPacker(pickle.Pickler):
 
     def pack(self) -> bytes:
         arguments = named_arguments(self._call)
-        header = {"names": [name for name, _ in arguments], "positional": len(self._call.args)}
-        pickle.dump(header | _settings(self._device), self._file, _PROTOCOL)
+        header: dict[str, object] = {"names": [name for name, _ in arguments], "positional": len(self._call.args)}
+        header["settings"] = TorchSettings.current(self._device)._asdict()
+        pickle.dump(header, self._file, _PROTOCOL)
         for self._argument, value in arguments:
-            for name, leaf in tensors.leaves(self._argument, value):
-                if isinstance(leaf, torch.Tensor):
-                    self._names.setdefault(id(leaf), name)
+            for name, tensor in tensors.within([(self._argument, value)]):
+                self._named.setdefault(id(tensor), (name, tensor))
             try:
                 self.dump(value)
-            except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            except CaptureError:
+                raise
+            except Exception as error:  # Pickling runs the object's own code.
                 raise CaptureError(f"{self._argument!r} cannot be sent to another process: {error}") from None
         return self._file.getvalue()
 
@@ -74,66 +77,32 @@ class CallPacker(pickle.Pickler):
         return (_MEMBER, self._members[id(value)]) if id(value) in self._members else None
 
     def _tensor_id(self, tensor: torch.Tensor) -> tuple[Any, ...]:
-        name = self._names.setdefault(id(tensor), f"{self._argument}.tensor{len(self._names)}")
+        name, _ = self._named.setdefault(id(tensor), (f"{self._argument}.tensor{len(self._named)}", tensor))
         if not tensors.is_plain(tensor):
             raise CaptureError(f"{name!r} is not a plain strided tensor")
         flags = " ".join(flag for flag, holds in _FLAGS.items() if holds(tensor))
+        gradient = tensors.gradient_of(tensor)
         if tensors.has_memory(tensor):
             self.tensors[name] = tensor
-            return _TENSOR, name, flags
-        return _EMPTY_TENSOR, name, flags, tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device.type
+            return _TENSOR, name, flags, gradient, tensor.storage_offset()
+        layout = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device.type
+        return _EMPTY_TENSOR, name, flags, gradient, *layout
 
 
 _FLAGS: dict[str, Callable[[torch.Tensor], bool]] = {
     "conj": torch.Tensor.is_conj,
     "neg": torch.Tensor.is_neg,
+    "inference": torch.Tensor.is_inference,
     "leaf": lambda tensor: tensor.requires_grad and tensor.is_leaf,
     "computed": lambda tensor: tensor.requires_grad and not tensor.is_leaf,
 }
-
-
-def _settings(device: Device) -> dict[str, Any]:
-    """Return the thread's and the process's settings that can change what torch does within a call."""
-    kinds = ["cpu"] if device.is_host else ["cpu", device.memory]
-    generators = [_generator(kind, device) for kind in kinds]
-    return {
-        "grad": torch.is_grad_enabled(),
-        "dtype": torch.get_default_dtype(),
-        "autocast": {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)},
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "precision": _precisions(),
-        "random": {kind: bytes(item.get_state().tolist()) for kind, item in zip(kinds, generators, strict=True)},
-        "side stream": bool(device.stream),
-    }
-
-
-def _precisions() -> tuple[str, bool] | None:
-    with contextlib.suppress(RuntimeError):  # These raise if the program has used torch's newer names for them.
-        return torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-    return None
-
-
-def _generator(kind: str, device: Device) -> torch.Generator:
-    if kind == "cpu":
-        return torch.default_generator
-    module = torch.get_device_module(kind)
-    module.init()
-    generator: torch.Generator = module.default_generators[device.index]
-    return generator
 
 
 class Unpacked(NamedTuple):
     named: Named
     args: list[Any]
     keywords: dict[str, Any]
-
-    def tensors(self) -> Named:
-        """Return each distinct tensor within the arguments."""
-        found: dict[int, tuple[str, Any]] = {}
-        for name, leaf in (item for argument in self.named for item in tensors.leaves(*argument)):
-            if isinstance(leaf, torch.Tensor):
-                found.setdefault(id(leaf), (name, leaf))
-        return list(found.values())
+    storages: list[torch.UntypedStorage]  # The tensors' memory lasts as long as these do.
 
 
 class PackedCall:
@@ -144,34 +113,7 @@ class PackedCall:
         self._device = device
         self._members = dict(functions.members(module)) if module else {}
         self._header: dict[str, Any] = pickle.loads(self._data)
-
-    def adopt_settings(self) -> None:
-        """Give this process the caller's lasting settings. Only a sandbox may do this."""
-        header = self._header
-        torch.set_grad_enabled(header["grad"])
-        torch.set_default_dtype(header["dtype"])
-        torch._C._set_deterministic_algorithms(header["deterministic"])
-        torch._C._set_deterministic_fill_uninitialized_memory(False)  # That would hide what the call leaves unwritten.
-        if header["precision"]:
-            torch.set_float32_matmul_precision(header["precision"][0])
-            torch.backends.cudnn.allow_tf32 = header["precision"][1]
-        if not self._device.is_host:
-            module = torch.get_device_module(self._device.memory)
-            module.set_device(self._device.index)
-            stream = module.Stream() if header["side stream"] else module.default_stream()
-            module.set_stream(stream)
-            self._device.stream = stream.cuda_stream
-
-    def restart_random_numbers(self) -> None:
-        for kind, state in self._header["random"].items():
-            _generator(kind, self._device).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-
-    @contextlib.contextmanager
-    def autocasting(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for kind, dtype in self._header["autocast"].items():
-                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
-            yield
+        self.settings = TorchSettings(**self._header["settings"])
 
     def unpack(self, make_storage: StorageMaker) -> Unpacked:
         file = io.BytesIO(self._data)
@@ -181,10 +123,11 @@ class PackedCall:
         for name in self._header["names"]:
             try:
                 named.append((name, unpacker.load()))
-            except (ImportError, AttributeError, pickle.UnpicklingError, EOFError) as error:
+            except Exception as error:  # Unpickling runs the object's own code.
                 raise CaptureError(f"{name!r} cannot be rebuilt in another process: {error}") from None
         count = self._header["positional"]
-        return Unpacked(named, [value for _, value in named[:count]], dict(named[count:]))
+        args = [value for _, value in named[:count]]
+        return Unpacked(named, args, dict(named[count:]), list(unpacker.storages.values()))
 
 
 class _Unpacker(pickle.Unpickler):
@@ -196,7 +139,7 @@ class _Unpacker(pickle.Unpickler):
         self._members = members
         self._make_storage = maker
         self._views = {view.name: view for view in manifest.views}
-        self._storages: dict[tuple[int, int], torch.UntypedStorage] = {}
+        self.storages: dict[tuple[int, int], torch.UntypedStorage] = {}
         self._tensors: dict[str, torch.Tensor] = {}
 
     def persistent_load(self, reference: Sequence[Any]) -> object:
@@ -207,19 +150,28 @@ class _Unpacker(pickle.Unpickler):
             return torch.device(self._device.memory, self._device.index)
         if kind == _STREAM:
             return self._device.stream
-        name, flags, *layout = details
+        name, flags, gradient, *layout = details
         if name not in self._tensors:
-            tensor = self._on_memory(name) if kind == _TENSOR else _without_memory(*layout)
-            self._tensors[name] = _with_flags(tensor, flags.split())
+            with torch.inference_mode("inference" in flags):
+                tensor = self._on_memory(name, *layout) if kind == _TENSOR else _without_memory(*layout)
+                self._tensors[name] = _with_flags(tensor, flags.split())
+            if gradient is not None:
+                tensor.grad = gradient
         return self._tensors[name]
 
-    def _on_memory(self, name: str) -> torch.Tensor:
+    def _on_memory(self, name: str, storage_offset: int) -> torch.Tensor:
         view = self._views[name]
         # torch counts a tensor's offset in elements, so the storage must start a whole number of them earlier.
         first, start = divmod(view.offset, view.itemsize)
-        if (view.region, start) not in self._storages:
-            self._storages[view.region, start] = self._make_storage(view.region, start)
-        storage = self._storages[view.region, start]
+        if (view.region, start) not in self.storages:
+            self.storages[view.region, start] = self._make_storage(view.region, start)
+        storage: Any = self.storages[view.region, start]
+        if storage_offset > first:
+            # The original storage begins before the region. Keep the offset, but supply no memory for that part.
+            before = (storage_offset - first) * view.itemsize
+            size = before + storage.nbytes()
+            storage = torch._C._construct_storage_from_data_pointer(storage.data_ptr() - before, storage.device, size)
+            first = storage_offset
         strides = [stride // view.itemsize for stride in view.strides]
         tensor = torch.empty(0, dtype=getattr(torch, view.dtype), device=storage.device)
         return tensor.set_(storage, first, view.shape, strides)

@@ -69,7 +69,7 @@ class ExtensionRunner(Runner):
         self._extension = worker.extension_for(request, device)
         self._function = self._extension.function(manifest)
         self._packed = arguments.PackedCall(manifest, device, self._extension.module)
-        self._packed.adopt_settings()
+        self._packed.settings.adopt(device)
         self._notes: list[str] = []
         super().__init__(request, device, self._extension.variable_addresses(manifest, device))
         if is_first and not device.is_host:
@@ -78,7 +78,7 @@ class ExtensionRunner(Runner):
     def run(self, setting: Setting, outputs_path: str | None = None) -> FinishedRun:
         self._notes = []
         self._extension.reset_variables()
-        self._packed.restart_random_numbers()
+        self._packed.settings.restart_random_numbers(self.device)
         self._allocator.begin(self.arena, self.device)
         return super().run(setting, outputs_path)
 
@@ -89,10 +89,12 @@ class ExtensionRunner(Runner):
 
         def call() -> Named:
             unpacked = self._packed.unpack(make_storage)
-            given = unpacked.tensors()
-            with self._packed.autocasting():
+            given = tensors.within(unpacked.named)
+            with self._packed.settings.modes():
                 results = list(tensors.leaves(RESULT, restored.call(self._function, unpacked)))
-            return [*given, *results, *self._gradients(given, results)]
+            gradients = self._gradients(given, results)
+            self._allocator.poison_freed()  # A result may point into a tensor that is gone.
+            return [*given, *results, *gradients]
 
         return call
 
@@ -123,6 +125,8 @@ class ExtensionRunner(Runner):
                 continue
             view = tensors.view_of(name, tensor)
             region = self.arena.region_near(view.offset)
+            if region is None and (note := f"the memory of {shown(name)}, which had no guards") not in self._notes:
+                self._notes.append(note)
             if region is not None and self.arena.is_made(region):
                 views.append(view._replace(region=region, offset=view.offset - self.arena.spans[region].address))
         return views
@@ -131,6 +135,8 @@ class ExtensionRunner(Runner):
         notes = [*super()._unchecked(), *self._notes]
         if count := self._allocator.unguarded_count:
             notes.append(f"{count:,} of the tensors that the call made. A run guards at most {allocator.MAX_GUARDED:,}")
+        if names := self._extension.variables_that_gained_addresses():
+            notes.append(f"later calls, which may use what this one has kept in {', '.join(names)}")
         if self._missed_calls:
             notes.append("the tensors that the call's other threads made, and the kernels that those launched")
         return notes

@@ -14,9 +14,8 @@ from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from kilnjit import _core
-from kilnjit._cpp import scan
 from kilnjit._model.artifact import Artifact, Report
-from kilnjit._sandbox.extension import loaded
+from kilnjit._sandbox.extension import loaded, source_names
 from kilnjit._sandbox.extension.loaded import LoadedExtension
 
 # With these variables, torch gets each GPU tensor's memory straight from cudaMalloc, where a check can see it.
@@ -27,8 +26,6 @@ WITHOUT_CACHING_ALLOCATOR = {
 }
 _PARAMETER = r"(?:\(|, )(\w+): "  # In the first line of pybind11's docstring, such as "f(x: int, arg1: float) -> None".
 _UNNAMED = r"arg\d+"
-# Matches what follows the name in `m.def("name", &function)`, with or without torch's wrapper.
-_BOUND_FUNCTION = rb'"\s*,\s*(?:torch::wrap_pybind_function\w*\s*\(\s*)?&?\s*([\w:]+)'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +66,7 @@ class ExtensionFunction:
         fitting = {tuple(names[:count]) for names in overloads if len(names) >= count}
         names = fitting.pop() if len(fitting) == 1 else tuple(f"arg{index}" for index in range(count))
         if all(re.fullmatch(_UNNAMED, name) for name in names):
-            return _names_in_source(self.extension, self.path, count) or list(names)
+            return source_names.parameters_of(self.extension, self.path, count) or list(names)
         return list(names)
 
     def call(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> ExtensionCall:
@@ -85,23 +82,6 @@ class ExtensionCall(NamedTuple):
     def _run(self) -> Any:
         assert self.run
         return self.run()
-
-
-@functools.lru_cache(maxsize=256)
-def _names_in_source(extension: LoadedExtension, path: str, count: int) -> list[str] | None:
-    """Return the parameters' names, if every C++ function that may be behind `path` has the same ones."""
-    texts = [source.text for source in extension.recipe.sources] if extension.recipe else []
-    name = path.rpartition(".")[2]
-    bindings = [re.findall(rb'def\s*\(\s*"' + re.escape(name.encode()) + _BOUND_FUNCTION, text) for text in texts]
-    cpp_names = {found.decode().rpartition("::")[2] for in_text in bindings for found in in_text}
-    if extension.factory:
-        cpp_names = {name}
-    declarations = [item for text in texts for item in scan.declarations(text) if item.space == "host"]
-    declarations = [item for item in declarations if item.name.rpartition("::")[2] in cpp_names]
-    declarations = [item for item in declarations if item.defined] or declarations
-    spellings = {tuple(parameter.name or "" for parameter in item.parameters) for item in declarations}
-    spellings = {names for names in spellings if len(names) == count and all(names)}
-    return list(spellings.pop()) if len(spellings) == 1 else None
 
 
 def members(owner: object, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from kilnjit import _core
 from kilnjit._system.elf import MAGIC, Elf
 
 if TYPE_CHECKING:
@@ -63,8 +65,8 @@ def _is_another_extension(path: str) -> bool:
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         if content[: len(MAGIC)] != MAGIC or _TORCH_LIBRARIES.isdisjoint(Elf(content).needed()):  # type: ignore[arg-type]
             return False
-        # A reloaded extension's file has a few bytes appended.
-        return not any(content[: len(item.artifact.binary)] == item.artifact.binary for item in built)
+    library = _core.loaded_library(os.fsencode(path))
+    return library is not None and all(library[1] != _core.library_base(item.handle) for item in built)
 
 
 def unseen() -> list[str]:
@@ -76,4 +78,17 @@ def unseen() -> list[str]:
             found.append(f"the torch::class_ methods of {extension.name}")
         if not extension.operators and any(mark in binary for mark in _IMPLEMENTS_OPERATORS):
             found.append(f"the operators that {extension.name} implements but does not define")
-    return found
+    return found + [f"the calls of {operator} from TorchScript" for operator in _operators_in_torchscript()]
+
+
+def _operators_in_torchscript() -> list[str]:
+    """TorchScript calls operators without Python. This finds those in the code that this process has compiled."""
+    operators = [operator for extension in built for operator in extension.operators]
+    if not operators:
+        return []
+    torch = sys.modules["torch"]
+    graphs = [function.graph for function in torch.jit._state._python_cu.get_functions()]
+    modules = [item for item in gc.get_objects() if issubclass(type(item), torch.jit.RecursiveScriptModule)]
+    graphs += [module._c._get_method(name).graph for module in modules for name in module._c._method_names()]
+    text = "".join(map(str, graphs))
+    return [operator for operator in operators if f" {operator}(" in text]

@@ -35,8 +35,8 @@ class ExtensionReplayer(child.Replayer):
         extension = restored.RestoredExtension(manifest, binary)
         function = extension.function(manifest)
         packed = arguments.PackedCall(manifest, device, extension.module)
-        packed.adopt_settings()
-        packed.restart_random_numbers()
+        packed.settings.adopt(device)
+        packed.settings.restart_random_numbers(device)
         addresses = extension.variable_addresses(manifest, device)
         storages = {}
         for index, region in enumerate(manifest.regions):
@@ -52,11 +52,12 @@ class ExtensionReplayer(child.Replayer):
             return storages[region][start:] if start else storages[region]
 
         self._storages = storages
-        self._unpacked = packed.unpack(make_storage)
+        unpacked = packed.unpack(make_storage)
+        self._given = tensors.within(unpacked.named)
 
         def call() -> Any:
-            with packed.autocasting():
-                return restored.call(function, self._unpacked)
+            with packed.settings.modes():
+                return restored.call(function, unpacked)
 
         return Memory(manifest, device, [addresses[index] for index in range(len(manifest.regions))]), call
 
@@ -94,7 +95,7 @@ class ExtensionReplayer(child.Replayer):
                     tensors.save([(name, value)], file)
 
     def _outputs(self, result: Any) -> tensors.Named:
-        return [*self._unpacked.tensors(), *tensors.leaves(RESULT, result)]
+        return [*self._given, *tensors.leaves(RESULT, result)]
 
 
 if __name__ == "__main__":

@@ -98,6 +98,17 @@ class RestoredExtension:
         """Say whether `reset_variables` would bring back the state after loading."""
         return all(ctypes.string_at(address, len(value)) == value for address, value in self._other_values.items())
 
+    def variables_that_gained_addresses(self) -> list[str]:
+        """Return the variables in which calls have stored a tensor or a pointer since the last reset."""
+        initial = self._plain_values | self._other_values
+        names = []
+        for variable in self._variables:
+            address = variable.address_in(self.importer.handle)
+            value = ctypes.string_at(address, variable.symbol.size) if address else b""
+            if value != initial.get(address) and host_variables.holds_heap_address(value):
+                names.append(variable.name)
+        return names
+
     def _note_variables(self) -> None:
         self._plain_values.clear()
         for variable in self._variables:
@@ -123,7 +134,9 @@ def call(function: Callable[..., Any], unpacked: Unpacked) -> Any:
     try:
         return function(*unpacked.args, **unpacked.keywords)
     except Exception as error:
-        text = str(error).strip().partition("\n")[0]
+        text, *details = str(error).strip().splitlines() or [""]
+        if text.endswith(":") and details:  # pybind11 lists the function's signatures below.
+            text += f" {details[0].strip()}"
         if isinstance(error, torch.OutOfMemoryError) or text.startswith(_MISSING_OPERATOR):
             raise CaptureError(f"in another process, it fails with: {text.partition('. ')[0]}") from None
         failure = LaunchError(f"raised {type(error).__name__}: {text}")

@@ -46,13 +46,21 @@ def identity_of(call: ExtensionCall) -> object:
     def essence(value: object) -> object:
         if isinstance(value, torch.Tensor) and tensors.is_plain(value):
             layout = value.dtype, value.device, value.shape, value.stride(), value.data_ptr() % _VECTOR_BYTES
-            return layout, value.requires_grad
+            return layout, value.requires_grad, essence(tensors.gradient_of(value))
         return None if isinstance(value, float | complex) else tensors.value_of("", value)
 
+    _refuse_if_unsafe(call)
     leaves = tensors.leaves("", [call.args, call.keywords])
     device = _device_of(call)
     modes = torch.is_grad_enabled(), bool(device.stream), device.within(device.is_recording_a_graph)
     return call.function, modes, tuple((name, essence(leaf)) for name, leaf in leaves)
+
+
+def _refuse_if_unsafe(call: ExtensionCall) -> None:
+    if call.function.path.endswith((".__init__", ".__setstate__")):  # Pickling the object would read garbage.
+        raise CaptureError("it constructs an object")
+    if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        raise CaptureError("torch.jit.trace is recording it")
 
 
 def _device_of(call: ExtensionCall) -> Device:
@@ -75,6 +83,7 @@ def _device_of(call: ExtensionCall) -> Device:
 
 class ExtensionSnapshot(BaseSnapshot):
     def __init__(self, call: ExtensionCall) -> None:
+        _refuse_if_unsafe(call)
         extension = call.function.extension
         super().__init__(_device_of(call), extension.recipe, extension.artifact)
         self.call = call
@@ -96,6 +105,7 @@ class ExtensionSnapshot(BaseSnapshot):
         extension = self.call.function.extension
         packer = arguments.CallPacker(self.call, self.device)
         packed = packer.pack()
+        self._packer = packer  # It keeps alive the tensors that pickling has made.
         views = [UnplacedView(tensors.view_of(*item), tensors.memory_of(item[1])) for item in packer.tensors.items()]
         if strange := {item.memory for item in views} - {"host", self.device.memory}:
             raise CaptureError(f"an argument holds a tensor in {strange.pop()} memory")
@@ -129,7 +139,7 @@ class ExtensionSnapshot(BaseSnapshot):
     def save_outputs(self, folder: str, result: object) -> None:
         self.device.within(self.device.finish)
         named = arguments.named_arguments(self.call)
-        outputs = [*arguments.Unpacked(named, [], {}).tensors(), *tensors.leaves(RESULT, result)]
+        outputs = [*tensors.within(named), *tensors.leaves(RESULT, result)]
         views: list[View] = []
         values: list[ResultValue] = []
         for index, output in enumerate(outputs):

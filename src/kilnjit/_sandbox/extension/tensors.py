@@ -39,6 +39,21 @@ def leaves(name: str, value: object) -> Iterator[tuple[str, Any]]:
         yield from leaves(f"{name}[{key!r}]", item)
 
 
+def within(named: Named) -> Named:
+    """Return each distinct tensor within some values. A tensor's `.grad` follows that tensor."""
+    found: dict[int, tuple[str, Any]] = {}
+    for name, leaf in (item for pair in named for item in leaves(*pair)):
+        if isinstance(leaf, torch.Tensor):
+            found.setdefault(id(leaf), (name, leaf))
+            if (gradient := gradient_of(leaf)) is not None:
+                found.setdefault(id(gradient), (f"{name}.grad", gradient))
+    return list(found.values())
+
+
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor.grad if tensor.is_leaf else None
+
+
 def memory_of(tensor: torch.Tensor) -> str:
     return "host" if tensor.is_cpu else tensor.device.type
 

@@ -44,8 +44,17 @@ def of(binary: bytes) -> tuple[elf.Elf, tuple[ExtensionVariable, ...]]:
         if not (symbol.size and variables.is_writable(symbol)) or re.match(_FROM_MACROS, symbol.name):
             continue
         name = demangling.readable(symbol.name)
-        is_of_library = next(demangling.leading_names(symbol.name), "") in _LIBRARIES
-        if not is_of_library and variables.may_be_users(name.removeprefix("guard variable for "), on_device=False):
+        if not _is_of_library(symbol) and variables.may_be_users(
+            name.removeprefix("guard variable for "), on_device=False
+        ):
             found.append(ExtensionVariable(name, f"{symbol.name}#{counts[symbol.name]}", symbol))
             counts[symbol.name] += 1
     return image, tuple(found)
+
+
+def _is_of_library(symbol: elf.ElfSymbol) -> bool:
+    """Users also write in torch's namespaces, but a header's variables are inline, or static outside at::native."""
+    names = list(demangling.leading_names(symbol.name))
+    if symbol.binding == elf.GLOBAL or (symbol.binding == elf.LOCAL and names[:2] == ["at", "native"]):
+        return False
+    return bool(names) and names[0] in _LIBRARIES

@@ -89,7 +89,7 @@ def check_numbers(**numbers: object) -> None:
         must_be_whole = name in ("device", "repeat")
         allowed_type = int if must_be_whole else int | float
         if isinstance(value, bool) or not isinstance(value, allowed_type) or not 0 <= value < math.inf:
-            noun = "whole number" if must_be_whole else "number"
+            noun = "whole number" if must_be_whole else "finite number"
             raise ArgumentError(f"{name} needs a {noun} that is not negative, but got {value!r}.")
 
 
