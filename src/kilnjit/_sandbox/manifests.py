@@ -8,6 +8,7 @@ from kilnjit._model.formats.capture import Argument, Manifest, NoteKind, View
 
 RESULT = "the result"  # Names what a call returns, as a parameter's name names an argument.
 GRADIENT = "the gradient of "
+VECTOR_BYTES = 16  # Kernels often take a vectorised path if an address is a multiple of this.
 
 
 def views_in(manifest: Manifest, region: int) -> list[View]:

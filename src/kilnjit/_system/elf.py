@@ -119,6 +119,9 @@ class Elf:
             flags >>= 8
         return int(flags) & 0xFF
 
+    def contains(self, text: bytes) -> bool:
+        return self._data.find(text, self.start) >= 0
+
     def content(self, section: Section) -> bytes:
         if section.type == _SHT_NOBITS:
             return b""
@@ -248,6 +251,14 @@ def read_elf(data: bytes, start: int = 0) -> Elf | None:
         return elf
     except (IndexError, ValueError, OverflowError, struct.error):
         return None
+
+
+def mapped(path: str) -> Elf:
+    """Parse a file that may be large, without reading all of it."""
+    import mmap
+
+    with open(path, "rb") as file:
+        return Elf(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))  # type: ignore[arg-type]
 
 
 def embedded(data: bytes) -> Iterator[Elf]:

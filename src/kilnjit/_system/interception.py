@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from kilnjit import _core
+from kilnjit._system import elf
 from kilnjit._system.elf import Elf
 
 Words = tuple[int, ...]  # A call's arguments, as eight machine words. Those past the last argument hold garbage.
@@ -41,9 +42,7 @@ class Importer(NamedTuple):
 
     @staticmethod
     def of_file(path: str) -> Importer:
-        with open(path, "rb") as file:
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return Importer(_core.open_library(os.fsencode(path)), Elf(content))  # type: ignore[arg-type]
+        return Importer(_core.open_library(os.fsencode(path)), elf.mapped(path))
 
     def redirect(self, hooks: Mapping[str, Hook]) -> None:
         """Install each hook whose function the library imports."""

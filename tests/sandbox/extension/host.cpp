@@ -124,7 +124,8 @@ TORCH_LIBRARY(checked_host, library) {
   library.def("twice(Tensor x, int extra=0) -> Tensor");
   library.def("twice.out(Tensor x, Tensor(a!) out, int count) -> ()");
   library.impl("twice", torch::dispatch(c10::DispatchKey::CPU, twice));
-  library.impl("twice", torch::dispatch(c10::DispatchKey::Meta, [](Tensor x, int64_t) { return torch::empty_like(x); }));
+  library.impl("twice",
+               torch::dispatch(c10::DispatchKey::Meta, [](Tensor x, int64_t) { return torch::empty_like(x); }));
   library.impl("twice.out", torch::dispatch(c10::DispatchKey::CPU, twice_into));
 }
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+from collections.abc import Callable
 
 from kilnjit import _core
 from kilnjit._cpp import templates
@@ -10,15 +12,15 @@ from kilnjit._model.formats.capture import Argument, Manifest
 from kilnjit._sandbox import tally
 from kilnjit._sandbox.capture import sessions
 from kilnjit._sandbox.check.check import check_extension, check_staged
+from kilnjit._sandbox.check.checked import Checked
 from kilnjit._sandbox.extension.functions import ExtensionCall
-from kilnjit._sandbox.manifests import arguments_and_fields, base_name
+from kilnjit._sandbox.manifests import VECTOR_BYTES, arguments_and_fields, base_name
 from kilnjit._sandbox.staged_call import StagedCall
 from kilnjit._system import log, settings
 from kilnjit.errors import CaptureError, CheckError
 
 __tracebackhide__ = True  # Hide this module's frames from pytest's tracebacks.
 
-_VECTOR_BYTES = 16  # Kernels often take a vectorised path if an address is a multiple of this.
 
 _passed: set[object] = set()
 _refused: dict[object, str] = {}  # Why each of these calls could not be checked.
@@ -35,20 +37,16 @@ def _guard(call: _core.Step | ExtensionCall) -> None:
     if not (checks_all or environment.switch("KILNJIT_CHECK")):
         return
     name = call.function.name if isinstance(call, ExtensionCall) else base_name(call._describe()["signature"].name)
-    identity = staged = None
+    identity = None
     try:
-        if isinstance(call, ExtensionCall):
-            identity = importlib.import_module("kilnjit._sandbox.extension.snapshot").identity_of(call)
-        else:
-            staged = StagedCall(call, follows_raw_addresses=True)
-            identity = _identity(staged.manifest)
+        identity, check = _prepare(call)
         if identity in _passed and not checks_all:
             tally.count_repeat()
             return
         if identity in _refused and not checks_all:
             tally.count_unchecked(name, _refused[identity])
             return
-        checked = check_staged(staged) if staged else check_extension(call)  # type: ignore[arg-type]
+        checked = check()
     except CaptureError as error:
         reason = str(error).rstrip(".")
         if identity:
@@ -67,10 +65,19 @@ def _guard(call: _core.Step | ExtensionCall) -> None:
     _passed.add(identity)
 
 
+def _prepare(call: _core.Step | ExtensionCall) -> tuple[object, Callable[[], Checked]]:
+    """Return a key that identifies a distinct call, and a function that checks the call."""
+    if isinstance(call, ExtensionCall):
+        snapshot = importlib.import_module("kilnjit._sandbox.extension.snapshot")  # It imports torch.
+        return snapshot.identity_of(call), functools.partial(check_extension, call)
+    staged = StagedCall(call, follows_raw_addresses=True)
+    return _identity(staged.manifest), functools.partial(check_staged, staged)
+
+
 def _identity(manifest: Manifest) -> object:
-    """Return a key that identifies a distinct call. The key ignores float arguments, addresses and array contents."""
+    """The key ignores float arguments, addresses and array contents."""
     values = tuple((item.map, item.packed if _is_discrete(item) else "") for item in arguments_and_fields(manifest))
-    alignments = tuple(region.remainder % _VECTOR_BYTES for region in manifest.regions)
+    alignments = tuple(region.remainder % VECTOR_BYTES for region in manifest.regions)
     return manifest.binary, manifest.symbol, manifest.launch, manifest.views, values, alignments
 
 

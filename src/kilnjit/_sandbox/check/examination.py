@@ -23,6 +23,7 @@ from kilnjit.errors import CaptureError, LaunchError
 _FIRST = Setting(Placement(is_at_end=True), POISONS[0])
 _SECOND = Setting(Placement(is_at_end=False), POISONS[1])
 _PARTS_OF_ARRAYS = (Part.AFTER, Part.BEFORE, Part.GAPS, Part.OUTPUT, Part.FREED)
+_CONFIRMATIONS = 3
 _LEAST_DELAY_SECONDS = 0.03
 _MAX_DELAY_SECONDS = 2.0
 
@@ -155,19 +156,19 @@ class Examination:
             return Likeness.DIFFERENT in outputs.differences(earlier or self._first, again).values()
 
     def _is_cause(self, changed: Setting) -> bool:
-        """Rule out a race: the outputs must differ from the first again under `changed`, but not under _FIRST."""
-        return self._differs_in(changed) and not self._differs_in(_FIRST)
+        """Rule out a race: the outputs must keep differing from the first under `changed`, but not under _FIRST."""
+        return all(self._differs_in(changed) and not self._differs_in(_FIRST) for _ in range(_CONFIRMATIONS))
 
     def _find_cause(self) -> list[Finding]:
         """Find out why two runs disagree. They differed in both poison and addresses, so vary one thing at a time."""
         if self._differs_in(_FIRST):
             return [self._nondeterministic()]
-        if finding := self._blame_poison(is_negative=False):
-            return [finding]
         if self._runner.has_shared_memory:
             changed = _FIRST._replace(change=Change([Part.SHARED_MEMORY]))
             if self._differs_in(changed):
                 return [self._nondeterministic(reads_shared_memory=self._is_cause(changed))]
+        if finding := self._blame_poison(is_negative=False):
+            return [finding]
         is_steady = not (self._differs_in(_SECOND, self._second) or self._differs_in(_FIRST))
         if not is_steady or self._differs_in(_FIRST._replace(poison=POISONS[1])):
             return [self._nondeterministic()]
@@ -176,18 +177,30 @@ class Examination:
 
     def _blame_poison(self, is_negative: bool) -> Finding | None:
         """Find a part of a region whose poison changes the outputs."""
+
+        def changing(part: Part, regions: list[int]) -> Setting:
+            return _FIRST._replace(change=Change([part], frozenset(regions), is_negative))
+
         for part in _PARTS_OF_ARRAYS:
-            change = Change([part], range(self._latest.wording.region_count), is_negative)
-            if not self._differs_in(_FIRST._replace(change=change)):
+            regions = [region for region in range(self._latest.wording.region_count) if self._has(region, part)]
+            if not (regions and self._differs_in(changing(part, regions))):
                 continue
-            while len(regions := change.regions) > 1:
+            while len(regions) > 1:
                 middle = len(regions) // 2
-                change = change._replace(regions=regions[:middle])
-                if not self._differs_in(_FIRST._replace(change=change)):
-                    change = change._replace(regions=regions[middle:])
-            if self._is_cause(_FIRST._replace(change=change)):
-                return self._dependence(part, change.regions[0])
+                is_in_first_half = self._differs_in(changing(part, regions[:middle]))
+                regions = regions[:middle] if is_in_first_half else regions[middle:]
+            if self._is_cause(changing(part, regions)):
+                return self._dependence(part, regions[0])
         return None
+
+    def _has(self, region: int, part: Part) -> bool:
+        if self._arena.is_made(region):
+            return part is not Part.GAPS
+        if part is Part.GAPS:
+            return self._arena.is_mixed(region)
+        if part is Part.OUTPUT:
+            return self._arena.is_output(region)
+        return part is not Part.FREED and region in self._arena.blocks
 
     def _dependence(self, part: Part, region: int) -> Finding:
         if part is Part.OUTPUT:

@@ -95,13 +95,12 @@ class Runner(abc.ABC):
 
     def run(self, setting: Setting, outputs_path: str | None = None) -> FinishedRun:
         memory = self.arena.load(setting)
-        self.has_shared_memory = self._poison_scratch_memory(setting)
         os.ftruncate(_STDERR, self._log_start)  # Keep only what the last run prints.
         os.lseek(_STDERR, self._log_start, os.SEEK_SET)
         self._write_progress(setting, [])
         if self.device.is_host:
             return self._in_fork(setting, memory, outputs_path)
-        run = self._here(setting, lambda: self._bind(memory)(), outputs_path)
+        run = self._here(setting, lambda: self._bind(memory), outputs_path)
         self.grace_seconds = 0.0
         if not self.device.fault():
             self._end_run()
@@ -119,13 +118,16 @@ class Runner(abc.ABC):
             findings[0] = run.wording.by(again.culprit).stray_access(*watched)
         return findings
 
-    def _here(self, setting: Setting, call: Callable[[], Any], outputs_path: str | None) -> FinishedRun:
+    def _here(self, setting: Setting, bind: Callable[[], Callable[[], Any]], outputs_path: str | None) -> FinishedRun:
         launches = self.device.launches
         result = outputs = culprit = None
         start = time.perf_counter()
         try:
             with timing.time_limit(self.request.timeout + self.grace_seconds + MAX_DELAYS * setting.delay):
+                call = bind()
                 with self._observing(setting):
+                    # This comes last, since another process's turn on the device may clear that memory.
+                    self.has_shared_memory = self._poison_scratch_memory(setting)
                     result = call()
                 if setting.delay and outputs_path:
                     culprit = launches.left_running()
@@ -195,7 +197,7 @@ class Runner(abc.ABC):
         def run() -> FinishedRun | CaptureError:
             _core.record_faults(record_address)
             try:
-                return self._here(setting, call, outputs_path)
+                return self._here(setting, lambda: call, outputs_path)
             except Exception as error:  # If the fork died of this, the call would be blamed.
                 return CaptureError(str(error))
 

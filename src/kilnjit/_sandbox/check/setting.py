@@ -33,7 +33,7 @@ class Change(NamedTuple):
     """Gives some parts of some regions another poison byte."""
 
     parts: Collection[Part]
-    regions: range = ALL_REGIONS
+    regions: Collection[int] = ALL_REGIONS
     is_negative: bool = False
 
 

@@ -18,13 +18,13 @@ from kilnjit._sandbox.check.checked import Checked
 from kilnjit._sandbox.check.messages import CheckOutcome, CheckRequest, Finding, Progress, SavedOutputs
 from kilnjit._sandbox.check.mismatches import Mismatches
 from kilnjit._sandbox.check.wording import Wording
+from kilnjit._sandbox.manifests import VECTOR_BYTES
 from kilnjit._sandbox.sandbox import Crashed, Sandbox, TimedOut
 from kilnjit._system import settings
 
 DEFAULT_TIMEOUT_SECONDS = 10
 _SETUP_SECONDS = 600  # For loading, and for compiling the kernels that were left for their first use.
-_MAX_RUNS = 40  # Enough for a request whose every run takes a good part of the time limit.
-_VECTOR_ALIGNMENT = 16
+_MAX_RUNS = 60  # Enough for a request whose every run takes a good part of the time limit.
 _MAX_REMEMBERED = 1024
 _MAX_LOG_CHARACTERS = 1 << 20
 # Matches "k.cu:12: void f(int): Assertion `n > 0' failed". A device's message ends the condition with a backtick.
@@ -104,7 +104,7 @@ class _Examiner:
             alignment = ALIGNMENT
             outcome = self._blame(request._replace(least_alignment=alignment))
             if not (outcome.fault or outcome.findings):
-                alignment = _VECTOR_ALIGNMENT
+                alignment = VECTOR_BYTES
                 outcome = self._blame(request._replace(least_alignment=alignment))
                 if outcome.fault:
                     alignment = ALIGNMENT

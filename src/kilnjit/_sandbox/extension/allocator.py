@@ -63,7 +63,7 @@ class GuardedAllocator:
     def serve(self, extension: Importer) -> None:
         """Hook an extension's own imports."""
         hooks = {"cudaMalloc": self._malloc, "cudaFree": self._synchronizing_free, _STREAM_HANDLE: self._stream_handle}
-        if _ON_DEMAND_MARK in extension.elf.data:
+        if extension.elf.contains(_ON_DEMAND_MARK):
             hooks |= dict.fromkeys(_WAITS_FOR_COMPILER, _UNTIMED)
         extension.redirect(hooks)
 

@@ -17,6 +17,7 @@ from kilnjit import _core
 from kilnjit._model.artifact import Artifact, Report
 from kilnjit._sandbox.extension import loaded, source_names
 from kilnjit._sandbox.extension.loaded import LoadedExtension
+from kilnjit._system import elf
 
 # With these variables, torch gets each GPU tensor's memory straight from cudaMalloc, where a check can see it.
 WITHOUT_CACHING_ALLOCATOR = {
@@ -135,42 +136,42 @@ def identify(callable: Any) -> ExtensionFunction | None:
     callable = getattr(callable, "__func__", callable)
     if not isinstance(callable, BuiltinFunctionType):
         return None
-    for extension in _extensions():
-        for path, member in members(extension.module) if extension.module else ():
-            if member is callable:
-                return ExtensionFunction(extension, path, callable)
+    for extension in reversed(loaded.built):
+        if path := _path_in(extension.module, callable):
+            return ExtensionFunction(extension, path, callable)
+    for file in loaded.other_files():
+        if path := _path_in(_module_in(file), callable):
+            return ExtensionFunction(_installed(file), path, callable)
     return None
+
+
+def _path_in(module: object, function: object) -> str | None:
+    return next((path for path, member in members(module) if member is function), None) if module else None
 
 
 def _identify_operator(operator: Any) -> ExtensionFunction | None:
     path = path_of(operator)
     name = path.partition(".")[0]
-    for extension in _extensions():
-        if name in extension.operators or (not extension.recipe and _may_define(extension, name)):
+    for extension in reversed(loaded.built):
+        if name in extension.operators:
             return ExtensionFunction(extension, path, operator)
+    # The sandbox loads only the file that is chosen here, so it will notice a wrong guess.
+    namespace, _, own_name = name.partition("::")
+    for file in loaded.other_files() if namespace != "aten" else ():
+        library = elf.mapped(file)
+        if library.contains(f"{namespace}\0".encode()) and library.contains(own_name.encode()):
+            return ExtensionFunction(_installed(file), path, operator)
     return None
-
-
-def _may_define(extension: LoadedExtension, operator: str) -> bool:
-    namespace, _, name = operator.partition("::")
-    binary = extension.artifact.binary
-    return namespace != "aten" and f"{namespace}\0".encode() in binary and name.encode() in binary
-
-
-def _extensions() -> Iterator[LoadedExtension]:
-    """Yield the extensions that kilnjit has loaded, newest first, and then any others, such as installed ones."""
-    yield from reversed(loaded.built)
-    for path in loaded.other_files():
-        extension = _installed(path)
-        extension.module = extension.module or _module_in(path)
-        yield extension
 
 
 @functools.cache
 def _installed(path: str) -> LoadedExtension:
+    """Describe an extension that kilnjit did not load, such as an installed package's."""
     artifact = Artifact(Path(path).read_bytes(), ".so", Report(), inputs={}, links={}, path=path)
     name = os.path.basename(path).partition(".")[0]
-    return LoadedExtension(name, _core.open_library(os.fsencode(path)), artifact, recipe=None)
+    extension = LoadedExtension(name, _core.open_library(os.fsencode(path)), artifact, recipe=None)
+    extension.module = _module_in(path)
+    return extension
 
 
 def _module_in(path: str) -> ModuleType | None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import gc
 import os
+import struct
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from kilnjit import _core
-from kilnjit._system.elf import MAGIC, Elf
+from kilnjit._system import elf
 
 if TYPE_CHECKING:
     from kilnjit._model.artifact import Artifact
@@ -60,11 +61,11 @@ def other_files() -> list[str]:
 
 
 def _is_another_extension(path: str) -> bool:
-    import mmap
-
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        if content[: len(MAGIC)] != MAGIC or _TORCH_LIBRARIES.isdisjoint(Elf(content).needed()):  # type: ignore[arg-type]
+    try:
+        if _TORCH_LIBRARIES.isdisjoint(elf.mapped(path).needed()):
             return False
+    except (OSError, ValueError, IndexError, struct.error):  # It cannot be read, or is not an ordinary library.
+        return False
     library = _core.loaded_library(os.fsencode(path))
     return library is not None and all(library[1] != _core.library_base(item.handle) for item in built)
 

@@ -33,11 +33,10 @@ from kilnjit._sandbox.extension import arguments, tensors, variables
 from kilnjit._sandbox.extension.functions import ExtensionCall
 from kilnjit._sandbox.extension.loaded import LoadedExtension
 from kilnjit._sandbox.host_variables import LiveVariable
-from kilnjit._sandbox.manifests import RESULT
+from kilnjit._sandbox.manifests import RESULT, VECTOR_BYTES
 from kilnjit.errors import CaptureError
 
 _NO_RESULT = StoredType("none", "void", "void", 0, 1)  # The results are in `StoredExtension`.
-_VECTOR_BYTES = 16  # Kernels often take a vectorised path if an address is a multiple of this.
 
 
 def identity_of(call: ExtensionCall) -> object:
@@ -45,7 +44,7 @@ def identity_of(call: ExtensionCall) -> object:
 
     def essence(value: object) -> object:
         if isinstance(value, torch.Tensor) and tensors.is_plain(value):
-            layout = value.dtype, value.device, value.shape, value.stride(), value.data_ptr() % _VECTOR_BYTES
+            layout = value.dtype, value.device, value.shape, value.stride(), value.data_ptr() % VECTOR_BYTES
             return layout, value.requires_grad, essence(tensors.gradient_of(value))
         return None if isinstance(value, float | complex) else tensors.value_of("", value)
 
