@@ -88,6 +88,8 @@ std::vector<int64_t> surroundings(Tensor x) {
   return {at::get_num_threads(), c10::InferenceMode::is_enabled(), x.is_inference(), x.storage_offset()};
 }
 
+Tensor with_halo(Tensor x) { return x.as_strided({x.numel() + 2}, {1}, x.storage_offset() - 1).clone(); }
+
 Tensor drawn(at::Generator generator) { return at::rand({3}, generator); }
 
 struct Table {
@@ -146,6 +148,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("step", &step);
   m.def("into_the_wrong_one", &into_the_wrong_one);
   m.def("surroundings", &surroundings);
+  m.def("with_halo", &with_halo);
   m.def("drawn", &drawn);
   py::class_<Table>(m, "Table")
       .def(py::init<std::vector<float>>())

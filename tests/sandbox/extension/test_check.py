@@ -106,7 +106,7 @@ def test_a_vectorised_tail_is_found(ext, is_in_place, name):
 
 def test_what_has_no_guards_is_listed(ext):
     assert "other threads" in kj.check(ext.on_a_thread, torch.ones(3)).unchecked[-1]
-    assert "guards at most 1,024" in kj.check(ext.many_temporaries, torch.ones(3), 1100).unchecked[0]
+    assert "guards at most 1,024" in kj.check(ext.many_temporaries, torch.ones(3), 1100).unchecked[-1]
 
 
 def test_a_backward_pass_in_cpp_is_checked(ext):
@@ -281,6 +281,11 @@ def test_the_call_has_the_callers_threads_modes_and_offsets(ext):
     finally:
         torch.set_num_threads(threads)
     assert kj.check(ext.surroundings, torch.ones(9)[4:], reference=ext.surroundings)
+
+
+def test_a_call_that_widens_a_view_is_refused(ext):
+    with pytest.raises(kj.CaptureError, match="setStorage"):
+        kj.check(ext.with_halo, torch.ones(7)[1:-1])
 
 
 def test_objects_that_make_tensors_when_they_are_pickled(ext):

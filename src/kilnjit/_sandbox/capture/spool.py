@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
+import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, Self
 
@@ -49,7 +50,7 @@ class Spool:
     def write(self, data: bytes) -> Blob:
         with self.new_file() as (name, file):
             file.write(data)
-        return Blob(name, len(data), crc32=None)
+        return Blob(name, len(data), zlib.crc32(data))
 
     def save(self, span: Span, offset: int = 0) -> Blob:
         """Write memory to a new file, starting at byte `offset` of the file."""

@@ -95,7 +95,7 @@ class _Examiner:
     def _at_least_alignment(self, request: CheckRequest) -> CheckOutcome:
         """Examine the call with its arrays as close to the guards as it allows. Misalignment may break a right call."""
         manifest = self._manifest
-        key = (manifest.binary.size, manifest.signature, manifest.views)
+        key = (manifest.binary.size, manifest.binary.crc32, manifest.signature, manifest.views)
         alignment, failure = _alignments.get(key, (1, ""))
         outcome = self._blame(request._replace(least_alignment=alignment))
         is_aligned = outcome.placement and outcome.placement.alignment == ALIGNMENT
@@ -118,13 +118,14 @@ class _Examiner:
         return outcome
 
     def _writes_to(self, read_only: Collection[str], request: CheckRequest) -> list[Finding]:
-        """Run once more, with some arrays write-protected. A write that left this data as it was may change other."""
+        """Run once more, with some arrays write-protected. That finds a write even if it changed no value this time."""
         if not read_only:
             return []
         views = tuple(view._replace(written=view.name not in read_only) for view in self._manifest.views)
-        return list(
-            self._blame(request._replace(manifest=self._manifest._replace(views=views), runs_once=True)).findings
-        )
+        outcome = self._blame(request._replace(manifest=self._manifest._replace(views=views), runs_once=True))
+        if outcome.fault:
+            self._unchecked.append(f"writes to its inputs. With those write-protected, the call {outcome.fault.text}")
+        return list(outcome.findings)
 
     def _blame(self, request: CheckRequest) -> CheckOutcome:
         """Examine the call. If it faults at an address that names no array, find the array by elimination."""

@@ -24,6 +24,7 @@ from kilnjit.errors import CaptureError, Error, LaunchError
 MAX_GUARDED = 1024  # In one run. Each takes at least 2 MB of a GPU's memory.
 # Freed memory stays mapped until the run ends, as it would in torch's cache, unless there is more than this.
 _MAX_FREED_BYTES = 1 << 30
+_MAX_LASTING_BYTES = 1 << 30
 
 _ALLOC_CPU = "_ZN3c109alloc_cpuEm"
 _FREE_CPU = "_ZN3c108free_cpuEPv"
@@ -45,7 +46,7 @@ class GuardedAllocator:
         self._freed: list[int] = []  # Those of the regions that have been freed, oldest first.
         self._unpoisoned: list[int] = []  # Those of the freed regions that still hold their data.
         self._lasting: dict[int, Block] = {}  # By address, what earlier runs made and kept, like cuBLAS's workspace.
-        self.lent_arguments = 0  # How many arguments' storages are alive.
+        self._lent_arguments = 0  # How many arguments' storages are alive.
         self.unguarded_count = 0
 
         self._malloc = Hook(self._allocate_on_gpu)
@@ -68,8 +69,10 @@ class GuardedAllocator:
         extension.redirect(hooks)
 
     @property
-    def lasting_bytes(self) -> int:
-        return sum(block.end - block.start for block in self._lasting.values())
+    def can_start_afresh(self) -> bool:
+        """Say whether every run has ended, and left behind no argument and little other memory."""
+        lasting_bytes = sum(block.end - block.start for block in self._lasting.values())
+        return not (self._regions or self._freed or self._lent_arguments) and lasting_bytes <= _MAX_LASTING_BYTES
 
     def begin(self, arena: Arena, device: Device) -> None:
         self._arena = arena
@@ -82,7 +85,7 @@ class GuardedAllocator:
         storage = allocate()
         if storage.data_ptr() != address:
             raise CaptureError("this build of torch does not let kilnjit supply its tensors' memory")
-        self.lent_arguments += 1
+        self._lent_arguments += 1
         return storage
 
     def end(self) -> None:
@@ -128,7 +131,7 @@ class GuardedAllocator:
                 self._device.finish()
                 self._lasting.pop(address).close()
             else:
-                self.lent_arguments -= 1
+                self._lent_arguments -= 1
 
     def _allocate_on_host(self, real: Callable[..., int], words: Words) -> int | None:
         return self._allocate("host", words[0])

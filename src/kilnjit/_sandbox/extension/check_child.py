@@ -24,7 +24,6 @@ from kilnjit._sandbox.restored_call import Memory, captured_binary
 from kilnjit.errors import CaptureError
 
 _START_UP_SECONDS = 3.0  # For libraries such as cuBLAS and cuDNN, which start up within a process's first call.
-_MAX_LASTING_BYTES = 1 << 30  # A worker whose calls have kept more memory than this is replaced.
 
 
 class _WorkerState:
@@ -49,9 +48,7 @@ class _WorkerState:
 
     def may_reuse(self, request: CheckRequest) -> bool:
         extension = self._extension
-        if not (extension and extension.is_as_loaded):
-            return False
-        if self.allocator.lent_arguments or self.allocator.lasting_bytes > _MAX_LASTING_BYTES:
+        if not (extension and extension.is_as_loaded and self.allocator.can_start_afresh):
             return False
         try:
             return extension.binary == captured_binary(request.folder, request.manifest)

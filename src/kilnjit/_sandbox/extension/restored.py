@@ -26,8 +26,9 @@ from kilnjit._sandbox.extension.arguments import Unpacked
 from kilnjit._system.interception import Importer
 from kilnjit.errors import CaptureError, LaunchError
 
-# torch's errors for an operator that is missing. The caller's process may have it from Python or another library.
-_MISSING_OPERATOR = ("Could not find schema for", "Could not run '")
+# These errors of torch's may be due to the sandbox. It lacks the operators that Python or another library defines, and
+# the part of a storage that lies outside the arguments' views.
+_ERRORS_OF_THE_SANDBOX = ("Could not find schema for", "Could not run '", "setStorage: ")
 
 
 def is_for_this_torch(manifest: Manifest) -> bool:
@@ -56,7 +57,7 @@ class RestoredExtension:
         self.importer = Importer(handle, self._image)
         self.module: object = None
         self._plain_values: dict[int, bytes] = {}  # By address: each variable's value after loading.
-        self._other_values: dict[int, bytes] = {}  # The same, for the variables that hold addresses.
+        self._other_values: dict[int, bytes] = {}  # The same, for the variables that cannot be reset.
         self._note_variables()
 
     def function(self, manifest: Manifest) -> Callable[..., Any]:
@@ -114,7 +115,9 @@ class RestoredExtension:
         for variable in self._variables:
             if address := variable.address_in(self.importer.handle):
                 value = ctypes.string_at(address, variable.symbol.size)
-                values = self._other_values if host_variables.holds_address(value) else self._plain_values
+                # A thread-local variable may not have been constructed yet, and would not be again after a reset.
+                can_be_reset = not (variable.is_thread_local or host_variables.holds_address(value))
+                values = self._plain_values if can_be_reset else self._other_values
                 values[address] = value
 
     def _import(self) -> object:
@@ -137,7 +140,7 @@ def call(function: Callable[..., Any], unpacked: Unpacked) -> Any:
         text, *details = str(error).strip().splitlines() or [""]
         if text.endswith(":") and details:  # pybind11 lists the function's signatures below.
             text += f" {details[0].strip()}"
-        if isinstance(error, torch.OutOfMemoryError) or text.startswith(_MISSING_OPERATOR):
+        if isinstance(error, torch.OutOfMemoryError) or text.startswith(_ERRORS_OF_THE_SANDBOX):
             raise CaptureError(f"in another process, it fails with: {text.partition('. ')[0]}") from None
         failure = LaunchError(f"raised {type(error).__name__}: {text}")
     raise failure  # Raised here, the error keeps no reference to the call's tensors.

@@ -27,9 +27,13 @@ class ExtensionVariable(NamedTuple):
     def is_local(self) -> bool:
         return self.symbol.name.startswith(("_ZZ", "_ZGV"))
 
+    @property
+    def is_thread_local(self) -> bool:
+        return self.symbol.type == elf.THREAD_LOCAL
+
     def address_in(self, handle: int) -> int:
         """Return 0 for a thread-local variable, if this thread has used none of the library's."""
-        if self.symbol.type != elf.THREAD_LOCAL:
+        if not self.is_thread_local:
             return _core.library_base(handle) + self.symbol.value
         block = thread_local_block(handle)
         return block and block + self.symbol.value
