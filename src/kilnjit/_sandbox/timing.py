@@ -15,6 +15,7 @@ _MAX_COUNT = 1000
 LEAST_TIMED_CALLS = 1 + _FIRST_COUNT  # `sample` may make up to this many calls regardless of its time budget.
 _PATIENCE_SECONDS = 3.0
 _PATIENCE_FACTOR = 50
+_TIMER_STEP_SECONDS = 1e-6
 MAX_LIMIT_SECONDS = 1_000_000  # setitimer refuses much larger numbers.
 
 
@@ -36,12 +37,12 @@ def time_limit(seconds: float) -> Iterator[None]:
 
 @contextlib.contextmanager
 def time_limit_paused() -> Iterator[None]:
-    """Do not count the block's time against the current `time_limit`."""
+    """Do not count the block's time against the `time_limit` that it lies within."""
     seconds_left, _ = signal.setitimer(signal.ITIMER_REAL, 0)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, seconds_left)
+        signal.setitimer(signal.ITIMER_REAL, max(seconds_left, _TIMER_STEP_SECONDS))  # 0 would turn the limit off.
 
 
 def sample(

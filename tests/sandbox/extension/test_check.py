@@ -129,6 +129,11 @@ def test_an_exception_and_a_hang_are_faults(ext):
     assert "had not finished after 0.2 s" in kj.check(ext.misbehave, "hang", 1, timeout=0.2).findings[0].message
 
 
+def test_a_loop_that_allocates_for_ever_is_a_hang(ext):
+    checked = kj.check(ext.many_temporaries, torch.ones(3), 1 << 60, timeout=0.5)
+    assert "had not finished after 0.5 s" in checked.findings[0].message
+
+
 def test_a_parameter_keeps_a_name_that_check_has_too(ext):
     assert kj.check(ext.echo, timeout=-7, reference=lambda timeout: -7)
 

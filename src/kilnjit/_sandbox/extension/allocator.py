@@ -148,7 +148,7 @@ class GuardedAllocator:
         if not size:
             return None
         address, self._next_address = self._next_address, 0
-        if not address:
+        if not address and self._can_make(memory):
             with timing.time_limit_paused():
                 address = self._make(memory, size)
         if not address:
@@ -157,10 +157,13 @@ class GuardedAllocator:
         _core.lend_address(address)
         return address
 
+    def _can_make(self, memory: str) -> bool:
+        has_room = self._arena is not None and self._arena.made_count < MAX_GUARDED
+        return has_room and memory in ("host", self._device.memory)
+
     def _make(self, memory: str, size: int) -> int:
         arena = self._arena
-        if not arena or memory not in ("host", self._device.memory) or arena.made_count == MAX_GUARDED:
-            return 0
+        assert arena
         try:
             self.poison_freed(only_on_host=memory == "host")
             while sum(arena.regions[region].size for region in self._freed) > _MAX_FREED_BYTES:
