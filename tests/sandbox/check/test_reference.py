@@ -77,7 +77,7 @@ def test_a_timeout_bounds_a_hang_unless_it_is_a_parameter(lib):
         ({"rtol": 0.1}, "only together with reference="),
         ({"reference": print, "atol": -1}, "not negative"),
         ({"timeout": 0}, "positive"),
-        ({"timeout": "1"}, "needs a finite number"),
+        ({"timeout": "1"}, "needs a number"),
     ],
 )
 def test_a_bad_option_is_refused(lib, x, options, message):

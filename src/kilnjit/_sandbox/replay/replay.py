@@ -89,8 +89,8 @@ def check_numbers(**numbers: object) -> None:
         must_be_whole = name in ("device", "repeat")
         allowed_type = int if must_be_whole else int | float
         if isinstance(value, bool) or not isinstance(value, allowed_type) or not 0 <= value < math.inf:
-            noun = "whole number" if must_be_whole else "finite number"
-            raise ArgumentError(f"{name} needs a {noun} that is not negative, but got {value!r}.")
+            noun = "whole number" if must_be_whole else "number"
+            raise ArgumentError(f"{name} needs a {noun} that is finite and not negative, but got {value!r}.")
 
 
 def run_in(sandbox: Sandbox, request: ReplayRequest, timeout: float) -> ReplayOutcome:
