@@ -17,7 +17,6 @@ from kilnjit._sandbox.capture.snapshot import VARIABLE_PREFIX, fresh_state_note
 from kilnjit._sandbox.capture.transfer import Span
 from kilnjit._variables.instance import may_be_address
 
-_MAX_SEARCHED_BYTES = 1 << 20
 _DL_INFO_BYTES = 4 * ADDRESS_SIZE
 
 _libc = ctypes.CDLL(None)
@@ -42,7 +41,7 @@ def holds_heap_address(value: bytes) -> bool:
 
 
 def _addresses_in(value: bytes) -> Iterator[int]:
-    size = min(len(value), _MAX_SEARCHED_BYTES)
+    size = len(value)
     words = memoryview(value)[: size - size % ADDRESS_SIZE].cast("Q")
     return filter(may_be_address, set(words))
 

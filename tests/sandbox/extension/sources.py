@@ -19,6 +19,10 @@ torch::Tensor amplified(torch::Tensor x) { return x * gain(); }
 torch::Tensor remembered(torch::Tensor x) { static torch::Tensor first = 2 * x; return first.clone(); }
 void set_depth(int value) { at::native::depth = value; }
 void fill_depth(torch::Tensor y) { std::fill_n(y.data_ptr<float>(), at::native::depth, 1.0f); }
+int height = 99;
+int twice_three() { const int height = 3; return 2 * height; }
+void set_height(int value) { height = value; }
+void fill_height(torch::Tensor y) { std::fill_n(y.data_ptr<float>(), height, 1.0f); }
 int next_id() { static int last; return ++last; }
 void set_width(int value) { width = value; }
 void add_width(int value) { widths.push_back(value); }
@@ -38,7 +42,7 @@ def device():
 
 def with_state(name):
     functions = ["next_id", "set_width", "add_width", "fill_width", "fill_first", "fill_extra"]
-    functions += ["set_gain", "amplified", "remembered", "set_depth", "fill_depth"]
+    functions += ["set_gain", "amplified", "remembered", "set_depth", "fill_depth", "set_height", "fill_height"]
     return load_inline(name, _WITH_STATE, functions=functions, with_pytorch_error_handling=False)
 
 

@@ -242,6 +242,12 @@ def test_a_variable_in_torchs_namespace_travels():
     assert kj.check(ext.fill_depth, torch.ones(8))
 
 
+def test_a_global_travels_even_if_a_const_local_has_its_name():
+    ext = sources.with_state("shadowed_state")
+    ext.set_height(8)
+    assert kj.check(ext.fill_height, torch.ones(8))
+
+
 def test_a_mismatch_that_depends_on_a_functions_own_static_is_refused():
     ext = sources.with_state("local_state")
     ext.set_gain(3)

@@ -162,7 +162,9 @@ def _constants_of(extension: LoadedExtension) -> set[str]:
     """Return the variables that the sources declare const. Another process initialises them to the same values."""
     _, found = variables.of(extension.artifact.binary)
     texts = [source.text for source in extension.recipe.sources] if extension.recipe else []
-    return cpp_variables.constants_among([variable.name for variable in found], texts)
+    # The scan matches identifiers, so a const local elsewhere could pass for a global's declaration.
+    candidates = [variable.name for variable in found if variable.is_declared_static_or_const]
+    return cpp_variables.constants_among(candidates, texts)
 
 
 def _shown(name: str, value: object) -> Argument:

@@ -28,6 +28,12 @@ class ExtensionVariable(NamedTuple):
         return self.symbol.name.startswith(("_ZZ", "_ZGV"))
 
     @property
+    def is_declared_static_or_const(self) -> bool:
+        """Outside a function or an anonymous namespace, only those two words make a variable's symbol local."""
+        has_private_symbol = self.symbol.binding == elf.LOCAL and "_GLOBAL__N" not in self.symbol.name
+        return self.is_local or has_private_symbol
+
+    @property
     def is_thread_local(self) -> bool:
         return self.symbol.type == elf.THREAD_LOCAL
 
