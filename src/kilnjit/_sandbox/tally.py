@@ -16,23 +16,23 @@ _partly_checked: dict[str, None] = {}
 
 
 def count_checked(name: str, gaps: tuple[str, ...]) -> None:
-    _report_if_worker()
+    _arrange_workers_report()
     _counts["checked"] += 1
     if gaps:
         _partly_checked[name] = None
 
 
 def count_repeat() -> None:
-    _report_if_worker()
+    _arrange_workers_report()
     _counts["repeated"] += 1
 
 
 def count_unchecked(name: str, reason: str) -> None:
-    _report_if_worker()
+    _arrange_workers_report()
     _unchecked[name, reason] += 1
 
 
-def _report_if_worker() -> None:
+def _arrange_workers_report() -> None:
     """A forked worker, such as a DataLoader's, runs only multiprocessing's own exit handlers."""
     is_first_call = not (_counts or _unchecked)
     if is_first_call and "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 
 from kilnjit import _core
 from kilnjit._api.binary import Binary
+from kilnjit._sandbox.extension.loaded import CUSTOM_CLASS
 from kilnjit._system import forks
 from kilnjit._system.elf import OBJECT, Elf, ElfSymbol
 from kilnjit.errors import LoadError
@@ -19,7 +20,7 @@ from kilnjit.errors import LoadError
 # Byte strings that show that a binary registers a custom class, a fallback, a legacy-style operator or a c10::Registry
 # entry. Registering any of these twice is fatal.
 _MARKS = (
-    b"6detail10class_base",
+    CUSTOM_CLASS,
     b"registerCustomClass",
     b"7Library9_fallback",
     b"17RegisterOperators",

@@ -47,6 +47,11 @@ class Span(NamedTuple):
         """Copy from another address in the same kind of memory."""
         self.device.copy_within(self.memory, self.address, address, self.size)
 
+    def take_from(self, address: int) -> None:
+        """Do as `copy_from` does, but copy host memory at once. A GPU would only queue that copy."""
+        copy = self.copy_in if self.memory == "host" else self.copy_from
+        copy(address)
+
     def fill(self, byte: int) -> None:
         self.device.fill(self.memory, self.address, byte, self.size)
 

@@ -17,7 +17,6 @@ from kilnjit._model.formats.capture import View
 from kilnjit._sandbox import server, timing
 from kilnjit._sandbox.capture import transfer
 from kilnjit._sandbox.capture.snapshot import POISON, result_text
-from kilnjit._sandbox.capture.transfer import Span
 from kilnjit._sandbox.comparison import outputs
 from kilnjit._sandbox.comparison.buffers import CHUNK_BYTES, AllocationPool, InitialBytes, RegionBuffer
 from kilnjit._sandbox.comparison.messages import (
@@ -113,7 +112,7 @@ class _LoadedRun:
 
     def fetch_variables(self) -> None:
         for region, address in self._variables.items():
-            _copy(self.buffers[region].span, address)
+            self.buffers[region].span.take_from(address)
 
     def _finish_preparing(self, regions: range | list[int]) -> None:
         """Patch this process's addresses into the regions' pointer tables, and set the binary's global variables."""
@@ -127,13 +126,7 @@ class _LoadedRun:
             span.copy_in(ctypes.addressof(table))
         for region in self._variables.keys() & set(regions):
             span = self.buffers[region].span
-            _copy(span._replace(address=self._variables[region]), span.address)
-
-
-def _copy(destination: Span, address: int) -> None:
-    """Copy from `address`. For host memory, use the synchronous `copy_in`, since a GPU only queues a `copy_from`."""
-    copy = destination.copy_in if destination.memory == "host" else destination.copy_from
-    copy(address)
+            span._replace(address=self._variables[region]).take_from(span.address)
 
 
 class _RequestRunner:

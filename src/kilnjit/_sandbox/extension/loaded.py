@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from kilnjit._model.artifact import Artifact
     from kilnjit._model.recipe import Recipe
 
-_CUSTOM_CLASS = b"6detail10class_base"  # Part of a symbol that `torch::class_` uses.
+CUSTOM_CLASS = b"6detail10class_base"  # Part of a symbol that `torch::class_` uses.
 _IMPLEMENTS_OPERATORS = (b"7Library5_impl", b"aoti_torch_library_impl")
 _TORCH_LIBRARIES = {"libc10.so", "libtorch_cpu.so", "libtorch.so"}
 
@@ -32,7 +32,7 @@ class LoadedExtension:
         self.recipe = recipe
         self.operators = operators
         self.module: object = None
-        self.factory = ""  # For `cpp_jit`: the symbol of a thunk that returns the only function. There is no module.
+        self.factory = ""  # For `cpp_jit`: the symbol of a thunk that returns the only function in `module`.
 
 
 built: list[LoadedExtension] = []  # Those that kilnjit has loaded, oldest first.
@@ -75,7 +75,7 @@ def unseen() -> list[str]:
     found = [f"{os.path.basename(path)}, which kilnjit did not load" for path in other_files()]
     for extension in built:
         binary = extension.artifact.binary
-        if _CUSTOM_CLASS in binary:
+        if CUSTOM_CLASS in binary:
             found.append(f"the torch::class_ methods of {extension.name}")
         if not extension.operators and any(mark in binary for mark in _IMPLEMENTS_OPERATORS):
             found.append(f"the operators that {extension.name} implements but does not define")

@@ -60,8 +60,7 @@ def _copies_of_arguments(snapshot: ExtensionSnapshot) -> Unpacked:
         storage = arguments.storage_for(manifest, device, region, start)
         original = snapshot.span(region).part(start, storage.nbytes())
         copy = original._replace(address=storage.data_ptr())
-        transfer = copy.copy_in if copy.memory == "host" else copy.copy_from
-        device.within(lambda: transfer(original.address))
+        device.within(lambda: copy.take_from(original.address))
         return storage
 
     return arguments.PackedCall(manifest, device, snapshot.call.function.extension.module).unpack(copy_of)

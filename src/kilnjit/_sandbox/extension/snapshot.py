@@ -129,7 +129,8 @@ class ExtensionSnapshot(BaseSnapshot):
             if name.removeprefix("guard variable for ") in constants:
                 continue
             address = variable.address_in(extension.handle)
-            if place := None if variable.is_local else self.device.variable_behind(extension.handle, address):
+            place = None if variable.is_local else self.device.variable_behind(extension.handle, address)
+            if place:
                 yield LiveVariable(name, Region(self.device.memory, place[1], symbol=key), place[0], None, False)
             elif address:
                 region = Region("host", symbol.size, symbol=key)
@@ -171,7 +172,11 @@ def _shown(name: str, value: object) -> Argument:
     leaves = [leaf for _, leaf in tensors.leaves(name, value)]
     count = sum(isinstance(leaf, torch.Tensor) for leaf in leaves)
     is_simple = all(tensors.value_of(name, leaf).text for leaf in leaves)
-    shown = reprlib.repr(value) if is_simple else f"{count} tensor{'' if count == 1 else 's'}" if count else ""
+    shown = ""
+    if is_simple:
+        shown = reprlib.repr(value)
+    elif count:
+        shown = f"{count} tensor{'' if count == 1 else 's'}"
     return Argument(name, type(value).__name__, "python", "", shown=shown)
 
 
